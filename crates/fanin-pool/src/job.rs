@@ -1,0 +1,78 @@
+use std::any::Any;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::sync::oneshot;
+use tracing::Span;
+
+use crate::CarriedSpan;
+
+pub(crate) type Work = Box<dyn FnOnce() + Send>;
+
+/// The result of [`Pool::spawn`](crate::Pool::spawn).
+///
+/// # Cancel safety
+/// Dropped before its job starts, the job never runs. Dropped later, the job runs to its end and
+/// its result is discarded.
+#[derive(Debug)]
+#[must_use = "dropping a job before it starts cancels it"]
+pub struct Job<T>(oneshot::Receiver<Result<T, JobError>>);
+
+impl<T: Send + 'static> Job<T> {
+    pub(crate) fn new(job: impl FnOnce() -> T + Send + 'static) -> (Self, Work) {
+        let (sender, receiver) = oneshot::channel();
+        let span = CarriedSpan::capture(Span::none);
+        let work = move || {
+            if sender.is_closed() {
+                return;
+            }
+            let result = catch_unwind(AssertUnwindSafe(|| match span {
+                Some(span) => span.in_scope(job),
+                None => job(),
+            }));
+            _ = sender.send(result.map_err(|payload| JobError::from_panic(&*payload)));
+        };
+        (Self(receiver), Box::new(work))
+    }
+}
+
+impl<T> Future for Job<T> {
+    type Output = Result<T, JobError>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(cx).map(|sent| sent.unwrap_or(Err(JobError { panic: None })))
+    }
+}
+
+/// A job panicked, or was refused because its pool had shut down.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct JobError {
+    panic: Option<String>,
+}
+
+impl JobError {
+    /// Describes a caught panic.
+    pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or_else(|| payload.downcast_ref::<&str>().copied());
+        Self { panic: Some(text.unwrap_or("the payload is not a string").to_owned()) }
+    }
+
+    /// Whether the job ran and panicked.
+    pub fn is_panic(&self) -> bool {
+        self.panic.is_some()
+    }
+}
+
+impl fmt::Display for JobError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.panic {
+            Some(message) => write!(f, "panicked: {message}"),
+            None => f.write_str("the compute pool has shut down"),
+        }
+    }
+}
+
+impl std::error::Error for JobError {}

@@ -1,0 +1,56 @@
+use std::fmt;
+use std::ops::Range;
+
+use crate::DType;
+
+/// Why a tensor could not be made or read as asked.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorError(Box<Problem>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Problem {
+    WrongType { expected: DType, found: DType },
+    WrongRank { expected: usize, shape: Vec<usize> },
+    WrongLength { shape: Vec<usize>, needed: usize, given: usize },
+    TooSmall { shape: Vec<usize>, needed: usize, capacity: usize },
+    Overflow { shape: Vec<usize> },
+    OutOfMemory { dtype: DType, shape: Vec<usize> },
+    NoSuchRows { rows: Range<usize>, shape: Vec<usize> },
+    NotUtf8 { index: usize, cause: std::str::Utf8Error },
+}
+
+impl From<Problem> for TensorError {
+    #[cold]
+    fn from(problem: Problem) -> Self {
+        Self(Box::new(problem))
+    }
+}
+
+impl fmt::Display for TensorError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &*self.0 {
+            Problem::WrongType { expected, found } => {
+                write!(f, "expected {expected} elements, got {found}")
+            }
+            Problem::WrongRank { expected, shape } => {
+                write!(f, "expected a tensor of rank {expected}, got shape {shape:?}")
+            }
+            Problem::WrongLength { shape, needed, given } => {
+                write!(f, "shape {shape:?} needs {needed} elements, got {given}")
+            }
+            Problem::TooSmall { shape, needed, capacity } => {
+                write!(f, "shape {shape:?} needs {needed} elements, the buffer holds {capacity}")
+            }
+            Problem::Overflow { shape } => write!(f, "the size of shape {shape:?} overflows"),
+            Problem::OutOfMemory { dtype, shape } => {
+                write!(f, "not enough memory for a tensor of {dtype}{shape:?}")
+            }
+            Problem::NoSuchRows { rows, shape } => {
+                write!(f, "shape {shape:?} has no rows {rows:?}")
+            }
+            Problem::NotUtf8 { index, cause } => write!(f, "string {index} is not UTF-8: {cause}"),
+        }
+    }
+}
+
+impl std::error::Error for TensorError {}

@@ -1,0 +1,229 @@
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::element::with_element;
+use crate::error::Problem;
+use crate::storage::{Header, Storage, Store, element_count};
+use crate::{DType, Element, TensorError, TensorMut};
+
+/// A shared, immutable, row-major array.
+///
+/// It is one pointer wide. Wrapping a `Vec`, cloning, reshaping and taking rows copy no elements.
+#[derive(Clone)]
+pub struct Tensor(pub(crate) Arc<Header>);
+
+impl Tensor {
+    /// Wraps `elements`.
+    ///
+    /// # Errors
+    /// If `shape` overflows or does not have exactly that many elements.
+    pub fn new<T: Element>(
+        shape: impl AsRef<[usize]>,
+        elements: Vec<T>,
+    ) -> Result<Self, TensorError> {
+        Self::checked(
+            T::DTYPE,
+            shape.as_ref(),
+            elements.len(),
+            Storage::owned(Store::Vec(elements)),
+        )
+    }
+
+    /// Wraps memory that something else owns, such as an `Arc<[T]>` or a request body. The owner
+    /// is dropped with the last tensor that uses it.
+    ///
+    /// # Errors
+    /// As [`Tensor::new`].
+    pub fn from_owner<T: Element>(
+        shape: impl AsRef<[usize]>,
+        owner: impl AsRef<[T]> + Send + Sync + 'static,
+    ) -> Result<Self, TensorError> {
+        let store = Store::Foreign(Box::new(owner));
+        Self::checked(T::DTYPE, shape.as_ref(), store.as_slice().len(), Storage::owned(store))
+    }
+
+    /// A tensor of rank zero.
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self::assemble(T::DTYPE, &[], 1, Storage::owned(Store::Vec(vec![value])))
+    }
+
+    pub(crate) fn assemble(dtype: DType, shape: &[usize], len: usize, storage: Storage) -> Self {
+        Self(Arc::new(Header { dtype, shape: shape.into(), len, storage }))
+    }
+
+    fn checked(
+        dtype: DType,
+        shape: &[usize],
+        given: usize,
+        storage: Storage,
+    ) -> Result<Self, TensorError> {
+        let needed = element_count(shape)?;
+        if needed != given {
+            return Err(Problem::WrongLength { shape: shape.to_vec(), needed, given }.into());
+        }
+        Ok(Self::assemble(dtype, shape, needed, storage))
+    }
+
+    /// The type of the elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The extent of each axis.
+    #[inline]
+    pub fn shape(&self) -> &[usize] {
+        &self.0.shape
+    }
+
+    /// The shape as an array, to take apart: `let [batch, tokens] = ids.dims()?`.
+    ///
+    /// # Errors
+    /// If the rank is not `N`.
+    pub fn dims<const N: usize>(&self) -> Result<[usize; N], TensorError> {
+        let shape = self.shape();
+        shape
+            .try_into()
+            .map_err(|_| Problem::WrongRank { expected: N, shape: shape.to_vec() }.into())
+    }
+
+    /// The number of elements.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len
+    }
+
+    /// Whether some axis has extent zero.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The elements, last axis fastest.
+    ///
+    /// # Errors
+    /// If they are not of type `T`.
+    #[inline]
+    pub fn as_slice<T: Element>(&self) -> Result<&[T], TensorError> {
+        let (base, start) = self.base();
+        let store = match &base.0.storage {
+            Storage::Owned { store, .. } => T::store(store),
+            Storage::View { .. } => None,
+        };
+        let store = store.ok_or_else(|| self.0.wrong_type(T::DTYPE))?;
+        Ok(&store.as_slice()[start..start + self.len()])
+    }
+
+    /// The elements of a tensor of byte strings, as text.
+    ///
+    /// # Errors
+    /// If they are not byte strings, or one is not UTF-8.
+    pub fn strings(&self) -> Result<Vec<&str>, TensorError> {
+        let elements = self.as_slice::<Vec<u8>>()?.iter().enumerate();
+        elements
+            .map(|(index, bytes)| {
+                str::from_utf8(bytes).map_err(|cause| Problem::NotUtf8 { index, cause }.into())
+            })
+            .collect()
+    }
+
+    /// The elements as a `Vec`: the original one if nothing else uses it, otherwise a copy.
+    ///
+    /// # Errors
+    /// If they are not of type `T`.
+    pub fn into_vec<T: Element>(self) -> Result<Vec<T>, TensorError> {
+        match self.try_into_mut() {
+            Ok(unique) => unique.into_vec(),
+            Err(shared) => Ok(shared.as_slice()?.to_vec()),
+        }
+    }
+
+    /// A range of the first axis, sharing this tensor's memory.
+    ///
+    /// # Errors
+    /// If the tensor is a scalar or the range is out of bounds.
+    pub fn rows(&self, rows: Range<usize>) -> Result<Self, TensorError> {
+        let mut shape = self.0.shape.clone();
+        match shape.first_mut() {
+            Some(count) if rows.start <= rows.end && rows.end <= *count => *count = rows.len(),
+            _ => return Err(Problem::NoSuchRows { rows, shape: shape.to_vec() }.into()),
+        }
+        let width: usize = shape[1..].iter().product();
+        Ok(Self::assemble(self.dtype(), &shape, rows.len() * width, self.view(rows.start * width)))
+    }
+
+    /// The same elements under another shape, sharing this tensor's memory.
+    ///
+    /// # Errors
+    /// If the number of elements differs.
+    pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self, TensorError> {
+        Self::checked(self.dtype(), shape.as_ref(), self.len(), self.view(0))
+    }
+
+    /// Makes the tensor writable without copying.
+    ///
+    /// # Errors
+    /// Gives the tensor back if it has clones or views, is a view, or wraps a foreign owner.
+    pub fn try_into_mut(mut self) -> Result<TensorMut, Self> {
+        match Arc::get_mut(&mut self.0).map(|header| &header.storage) {
+            Some(Storage::Owned { store, .. }) if store.is_writable() => Ok(TensorMut(self)),
+            _ => Err(self),
+        }
+    }
+
+    /// Makes the tensor writable, copying only where [`Tensor::try_into_mut`] would fail.
+    pub fn into_mut(self) -> TensorMut {
+        self.try_into_mut().unwrap_or_else(|shared| shared.to_mut())
+    }
+
+    /// A writable copy.
+    pub fn to_mut(&self) -> TensorMut {
+        let storage = with_element!(self.dtype(), T => Storage::owned(Store::Vec(self.elements::<T>().to_vec())));
+        TensorMut(Self::assemble(self.dtype(), self.shape(), self.len(), storage))
+    }
+
+    /// The elements, for code that has matched on the type already.
+    pub(crate) fn elements<T: Element>(&self) -> &[T] {
+        self.as_slice().expect("the caller matched on the element type")
+    }
+
+    /// The tensor that owns the elements, and where in it this one starts.
+    #[inline]
+    fn base(&self) -> (&Self, usize) {
+        match &self.0.storage {
+            Storage::Owned { .. } => (self, 0),
+            Storage::View { base, start } => (base, *start),
+        }
+    }
+
+    fn view(&self, offset: usize) -> Storage {
+        let (base, start) = self.base();
+        Storage::View { base: base.clone(), start: start + offset }
+    }
+}
+
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Self) -> bool {
+        self.dtype() == other.dtype()
+            && self.shape() == other.shape()
+            && with_element!(self.dtype(), T => self.elements::<T>() == other.elements::<T>())
+    }
+}
+
+/// The type and shape, as in `f32[2, 384]`. Never the elements, which may be a user's data.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype(), self.shape())
+    }
+}
+
+/// The type, the shape and the first few elements.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 8;
+        write!(f, "{self} ")?;
+        let mut list = f.debug_list();
+        with_element!(self.dtype(), T => list.entries(self.elements::<T>().iter().take(SHOWN)));
+        if self.len() > SHOWN { list.finish_non_exhaustive() } else { list.finish() }
+    }
+}
