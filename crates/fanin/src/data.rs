@@ -1,0 +1,186 @@
+//! What travels along an edge, and its type.
+
+use std::any::{Any, TypeId, type_name};
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{Spec, Tensor, TensorMut};
+
+/// A tensor or a shared Rust value, with its type erased. Cloning copies nothing.
+#[derive(Clone)]
+pub struct Data(Repr);
+
+#[derive(Clone)]
+enum Repr {
+    Tensor(Tensor),
+    Value(Arc<dyn AnyValue>),
+}
+
+trait AnyValue: Any + Send + Sync {
+    fn rust_type(&self) -> RustType;
+}
+
+impl<T: Any + Send + Sync> AnyValue for T {
+    fn rust_type(&self) -> RustType {
+        RustType::of::<T>()
+    }
+}
+
+/// Moves `value` into the type that it is known, only at run time, to have.
+#[inline]
+fn cast<From: 'static, To: 'static>(value: From) -> Result<To, From> {
+    let mut slot = Some(value);
+    let cast = (&mut slot as &mut dyn Any).downcast_mut::<Option<To>>().and_then(Option::take);
+    cast.ok_or_else(|| slot.expect("a failed cast leaves the value in place"))
+}
+
+impl Data {
+    /// Wraps any value. A [`Tensor`] stays a tensor.
+    #[inline]
+    pub fn new<T: Send + Sync + 'static>(value: T) -> Self {
+        Self(cast(value).map_or_else(|value: T| Repr::Value(Arc::new(value)), Repr::Tensor))
+    }
+
+    /// The value, if it is a `T`. Tensors are of type [`Tensor`].
+    #[inline]
+    pub fn get<T: 'static>(&self) -> Option<&T> {
+        match &self.0 {
+            Repr::Tensor(tensor) => (tensor as &dyn Any).downcast_ref(),
+            Repr::Value(value) => (&**value as &dyn Any).downcast_ref(),
+        }
+    }
+
+    /// The value: moved out if nothing else shares it, otherwise cloned.
+    ///
+    /// # Errors
+    /// Gives the data back if it is not a `T`.
+    #[inline]
+    pub fn into_value<T: Clone + Send + Sync + 'static>(self) -> Result<T, Self> {
+        match self.0 {
+            Repr::Tensor(tensor) => cast(tensor).map_err(Self::from),
+            Repr::Value(_) => self.into_shared().map(Arc::unwrap_or_clone),
+        }
+    }
+
+    /// The value in an `Arc`, for types that cannot or should not be cloned.
+    ///
+    /// # Errors
+    /// Gives the data back if it is not a `T`.
+    pub fn into_shared<T: Send + Sync + 'static>(self) -> Result<Arc<T>, Self> {
+        if self.get::<T>().is_none() {
+            return Err(self);
+        }
+        let erased: Arc<dyn Any + Send + Sync> = match self.0 {
+            Repr::Tensor(tensor) => Arc::new(tensor),
+            Repr::Value(value) => value,
+        };
+        Ok(erased.downcast().expect("the type was checked above"))
+    }
+
+    /// The exact type: for a tensor, with its element type and shape.
+    pub fn ty(&self) -> Type {
+        match &self.0 {
+            Repr::Tensor(tensor) => Type::Tensor(tensor.into()),
+            Repr::Value(value) => Type::Rust((**value).rust_type()),
+        }
+    }
+}
+
+impl From<Tensor> for Data {
+    #[inline]
+    fn from(tensor: Tensor) -> Self {
+        Self(Repr::Tensor(tensor))
+    }
+}
+
+impl From<TensorMut> for Data {
+    fn from(tensor: TensorMut) -> Self {
+        tensor.freeze().into()
+    }
+}
+
+/// The type only: the contents may be a user's data.
+impl fmt::Debug for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Data({})", self.ty())
+    }
+}
+
+/// What an edge may carry.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Type {
+    /// A tensor that the spec admits.
+    Tensor(Spec),
+    /// A Rust value, which stays on the host.
+    Rust(RustType),
+}
+
+impl Type {
+    /// The type of a `T`. For [`Tensor`] that is any tensor.
+    pub fn of<T: 'static>() -> Self {
+        if TypeId::of::<T>() == TypeId::of::<Tensor>() {
+            Self::Tensor(Spec::any())
+        } else {
+            Self::Rust(RustType::of::<T>())
+        }
+    }
+
+    /// The spec, if this is a tensor's type.
+    pub fn spec(&self) -> Option<&Spec> {
+        match self {
+            Self::Tensor(spec) => Some(spec),
+            Self::Rust(_) => None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn admits(&self, data: &Data) -> bool {
+        match (self, &data.0) {
+            (Self::Tensor(spec), Repr::Tensor(tensor)) => spec.admits(tensor),
+            (Self::Rust(ty), Repr::Value(value)) => *ty == (**value).rust_type(),
+            _ => false,
+        }
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Tensor(ours), Self::Tensor(theirs)) => ours.overlaps(theirs),
+            _ => self == other,
+        }
+    }
+}
+
+impl From<Spec> for Type {
+    fn from(spec: Spec) -> Self {
+        Self::Tensor(spec)
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor(spec) => spec.fmt(f),
+            Self::Rust(ty) => write!(f, "a Rust value of type {}", ty.name),
+        }
+    }
+}
+
+/// The identity and name of a Rust type. Made by [`Type::of`].
+#[derive(Clone, Copy, Debug, Eq)]
+pub struct RustType {
+    id: TypeId,
+    name: &'static str,
+}
+
+impl RustType {
+    fn of<T: 'static>() -> Self {
+        Self { id: TypeId::of::<T>(), name: type_name::<T>() }
+    }
+}
+
+impl PartialEq for RustType {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}

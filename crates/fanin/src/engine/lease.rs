@@ -1,0 +1,245 @@
+//! One run: its terms, its first error, and its end.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use fanin_pool::CarriedSpan;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::state::State;
+use super::{Activity, Loaded, Schedule};
+use crate::error::error;
+use crate::graph::{NodeId, ValueId};
+use crate::outputs::OutputList;
+use crate::{
+    CancellationToken, DType, Data, Error, ErrorKind, Outputs, Result, RunId, Tensor, TensorError,
+    TensorMut,
+};
+
+type Answer = oneshot::Sender<Result<Outputs>>;
+
+/// A run's hold on an execution state. Dropping it ends the run (invariant 1).
+pub(crate) struct Lease {
+    pub(crate) id: RunId,
+    pub(crate) plan: Arc<Loaded>,
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) context: Vec<Data>,
+    pub(super) schedule: Arc<Schedule>,
+    pub(super) span: Option<CarriedSpan>,
+    /// `None` only while the lease is dropped.
+    state: Option<Box<State>>,
+    /// The run's place in its pool's list.
+    seat: usize,
+    /// Read for every node, because reading the token takes a lock.
+    failed: AtomicBool,
+    /// Whether something but `fail` can cancel the token: the caller's token, or a kernel.
+    token_is_shared: AtomicBool,
+    results: Mutex<Results>,
+}
+
+struct Results {
+    /// Taken by the first error.
+    answer: Option<Answer>,
+    outputs: OutputList,
+    /// The caller's buffers that no kernel has taken.
+    buffers: Vec<(ValueId, TensorMut)>,
+}
+
+pub(super) struct Terms {
+    pub(super) id: RunId,
+    pub(super) schedule: Arc<Schedule>,
+    pub(super) answer: Answer,
+    pub(super) buffers: Vec<(ValueId, TensorMut)>,
+    pub(super) context: Vec<Data>,
+    pub(super) deadline: Option<Instant>,
+    /// A child of the caller's token, to use in place of the state's own.
+    pub(super) token: Option<CancellationToken>,
+    pub(super) span: Option<CarriedSpan>,
+}
+
+impl Lease {
+    #[inline]
+    pub(super) fn new(plan: Arc<Loaded>, mut state: Box<State>, seat: usize, terms: Terms) -> Self {
+        let Terms { id, schedule, answer, buffers, context, deadline, token, span } = terms;
+        let token_is_shared = token.map(|token| state.token = token).is_some().into();
+        let outputs = schedule.outputs().iter().map(|_| None).collect();
+        let results = Mutex::new(Results { answer: Some(answer), outputs, buffers });
+        let (state, failed) = (Some(state), false.into());
+        Self {
+            id,
+            plan,
+            deadline,
+            context,
+            schedule,
+            span,
+            state,
+            seat,
+            failed,
+            token_is_shared,
+            results,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> &State {
+        self.state.as_deref().expect("a lease has its state until it is dropped")
+    }
+
+    /// The names of the nodes that are doing `activity`.
+    pub(crate) fn nodes(&self, activity: Activity) -> impl Iterator<Item = &Arc<str>> {
+        let nodes = self.plan.graph.nodes().iter().enumerate();
+        nodes
+            .filter(move |&(id, _)| self.state().mailbox(id).activity() == activity)
+            .map(|(_, node)| &node.name)
+    }
+
+    /// Ends the run with `error`, unless an earlier error has.
+    #[cold]
+    pub(crate) fn fail(&self, error: Error) {
+        self.announce(self.stop(), error);
+    }
+
+    /// The first half of `fail`: no node starts from now on. The first caller gets the answer.
+    pub(crate) fn stop(&self) -> Option<Answer> {
+        let answer = self.results.lock().answer.take();
+        // Release: whoever sees the flag finds the answer taken, and cannot replace the cause.
+        self.failed.store(true, Release);
+        answer
+    }
+
+    /// The second half of `fail`. The token goes first, so a caller who has heard finds it fired.
+    pub(crate) fn announce(&self, answer: Option<Answer>, error: Error) {
+        if let Some(answer) = answer {
+            self.state().token.cancel();
+            _ = answer.send(Err(error.in_run(self.id)));
+        }
+    }
+
+    #[inline]
+    pub(super) fn has_failed(&self) -> bool {
+        self.failed.load(Acquire)
+    }
+
+    /// Whether the run has failed, expired or been cancelled. The first to notice fails it.
+    #[inline]
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_failed()
+            || (self.deadline.is_some() || self.token_is_shared.load(Relaxed)) && self.notice_end()
+    }
+
+    /// As `has_ended`, off the run's runtime, whose clock may be paused.
+    pub(crate) fn has_ended_from_any_thread(&self) -> bool {
+        if self.has_failed() {
+            return true;
+        }
+        let _clock = self.deadline.map(|_| self.state().runtime.enter());
+        self.has_ended()
+    }
+
+    fn notice_end(&self) -> bool {
+        if self.token_is_shared.load(Relaxed) && self.state().token.is_cancelled() {
+            self.fail(Error::new(ErrorKind::Cancelled, "the run was cancelled"));
+        } else if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            let error = Error::new(ErrorKind::DeadlineExceeded, "the run's deadline passed");
+            let slow = self.nodes(Activity::Calling).chain(self.nodes(Activity::Queued)).next();
+            self.fail(slow.into_iter().fold(error, Error::at_node));
+        } else {
+            return false;
+        }
+        true
+    }
+
+    pub(crate) fn share_token(&self) -> &CancellationToken {
+        // Relaxed: the sharer's own later drop or wake-up orders this before any reader that counts.
+        self.token_is_shared.store(true, Relaxed);
+        &self.state().token
+    }
+
+    pub(super) fn set_output(&self, index: usize, data: Data) {
+        self.results.lock().outputs[index] = Some(data);
+    }
+
+    pub(crate) fn alloc_output(
+        &self,
+        node: NodeId,
+        index: usize,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<TensorMut> {
+        let value = self.plan.wiring[node].outputs.get(index).copied().flatten();
+        let callers = value.filter(|&value| !self.schedule.is_supplied(value)).and_then(|value| {
+            let buffers = &mut self.results.lock().buffers;
+            Some(buffers.swap_remove(buffers.iter().position(|(known, _)| *known == value)?))
+        });
+        match callers {
+            Some((value, mut buffer)) => {
+                buffer.reset(dtype, shape).map_err(|cause| self.unfit_buffer(value, &cause))?;
+                Ok(buffer)
+            }
+            None => (self.plan.executor.buffers.zeros(dtype, shape))
+                .map_err(|cause| error!(KernelFailed, "output {index}: {cause}")),
+        }
+    }
+
+    fn unfit_buffer(&self, value: ValueId, cause: &TensorError) -> Error {
+        error!(
+            InvalidInput,
+            "the buffer for {:?} does not fit: {cause}", self.plan.ports[value].name
+        )
+    }
+
+    /// The outputs of a run that no error has ended.
+    fn collect(
+        &self,
+        mut outputs: OutputList,
+        buffers: Vec<(ValueId, TensorMut)>,
+    ) -> Result<Outputs> {
+        // Every needed node leads to an output, so a gap means that a wake-up was lost.
+        if outputs.iter().any(Option::is_none) {
+            return Err(Error::runtime_stopped());
+        }
+        for (value, mut buffer) in buffers {
+            let output =
+                self.schedule.output_index(value).and_then(|index| outputs[index].as_mut());
+            let output = output.expect("a value with a buffer is among the outputs");
+            let tensor = output.get::<Tensor>().expect("a value with a buffer is a tensor");
+            buffer.copy_from(tensor).map_err(|cause| self.unfit_buffer(value, &cause))?;
+            self.plan.executor.output_copies.fetch_add(1, Relaxed);
+            *output = buffer.into();
+        }
+        Ok(Outputs::new(self.id, self.schedule.clone(), outputs))
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // A result that comes after the deadline or the cancellation does not count.
+        self.has_ended_from_any_thread();
+
+        let results = self.results.get_mut();
+        let (outputs, buffers) =
+            (std::mem::take(&mut results.outputs), std::mem::take(&mut results.buffers));
+        let answer = results.answer.take();
+        let answer = answer.map(|answer| (answer, self.collect(outputs, buffers)));
+        let succeeded = matches!(answer, Some((_, Ok(_))));
+
+        // The state goes back before the caller hears, and with nothing of this run left behind.
+        self.context.clear();
+        self.span = None;
+        if let Some(mut state) = self.state.take() {
+            if !succeeded {
+                state.clear_mailboxes();
+            }
+            if *self.failed.get_mut() || *self.token_is_shared.get_mut() {
+                state.token = CancellationToken::new();
+            }
+            self.plan.states.take_back(state, self.seat);
+        }
+        if let Some((answer, result)) = answer {
+            _ = answer.send(result.map_err(|error| error.in_run(self.id)));
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! How a plan runs. `docs/architecture.md` follows one run through these modules.
+//!
+//! Invariants that the comments below cite:
+//!
+//! 1. A run is one `Arc<Lease>`. Only work holds it: a wake-up in flight, a node that is running,
+//!    and a `Call`. So the last drop is the moment at which the run's work has really ended.
+//! 2. A `Lease` owns its `State`, and a parked task holds neither. Nothing forms a cycle at rest.
+//! 3. A node's task is never aborted. It ends when its sender is dropped, so a task that is dropped
+//!    any other way means that its runtime has stopped.
+//! 4. A `State` holds tracker tokens from before it exists until its tasks are joined.
+
+mod bind;
+mod lease;
+mod load;
+mod mailbox;
+mod node;
+mod route;
+mod schedule;
+mod start;
+mod state;
+mod state_pool;
+
+pub(crate) use lease::Lease;
+pub(crate) use load::{Loaded, load};
+pub(crate) use mailbox::Activity;
+pub(crate) use schedule::Schedule;
+pub(crate) use start::{start, warm};
+pub(crate) use state_pool::Closed;

@@ -1,0 +1,162 @@
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use fanin_tensor::BufferPool;
+use tokio::runtime::Handle;
+use tokio::sync::Semaphore;
+
+use super::{Attached, Executor, Shared};
+use crate::device::CpuClaim;
+use crate::error::error;
+use crate::{Device, DeviceInfo, Host, Result, host};
+
+/// Options for an [`Executor`].
+#[must_use]
+pub struct ExecutorBuilder {
+    devices: Vec<(Arc<str>, Arc<dyn Device>)>,
+    threads: Option<usize>,
+    runtime: Option<Handle>,
+    max_idle_states: usize,
+    max_idle_bytes: usize,
+    fuse_chains: bool,
+    use_spawn_blocking: bool,
+}
+
+impl ExecutorBuilder {
+    pub(super) fn new() -> Self {
+        Self {
+            devices: Vec::new(),
+            threads: None,
+            runtime: None,
+            max_idle_states: 128,
+            max_idle_bytes: 256 << 20,
+            fuse_chains: false,
+            use_spawn_blocking: false,
+        }
+    }
+
+    /// Adds a device, which nodes choose with [`NodeBuilder::on`](crate::graph::NodeBuilder::on).
+    pub fn device(mut self, name: impl Into<Arc<str>>, device: impl Device) -> Self {
+        self.devices.push((name.into(), Arc::new(device)));
+        self
+    }
+
+    /// The thread budget: CPU engines divide it among them, and as many blocking closures may run
+    /// at once. The default is the number of cores that the process may use.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// Runs every node on this runtime, in place of the one that starts each run.
+    pub fn runtime(mut self, runtime: Handle) -> Self {
+        self.runtime = Some(runtime);
+        self
+    }
+
+    /// How many execution states each plan keeps for reuse on each runtime. It does not limit how
+    /// many runs may be in flight. The default is 128.
+    pub fn max_idle_states(mut self, states: usize) -> Self {
+        self.max_idle_states = states;
+        self
+    }
+
+    /// How many bytes of tensor buffers are kept for reuse. The default is 256 MiB.
+    pub fn max_idle_bytes(mut self, bytes: usize) -> Self {
+        self.max_idle_bytes = bytes;
+        self
+    }
+
+    /// Runs a node in its parent's task where each is the other's only neighbour, which saves a
+    /// wake-up for each node of a straight chain. Off by default.
+    pub fn fuse_chains(mut self, fuse: bool) -> Self {
+        self.fuse_chains = fuse;
+        self
+    }
+
+    /// Moves blocking work from the executor's threads to as many of Tokio's blocking threads.
+    ///
+    /// For tests under `start_paused`: a paused clock jumps ahead while other threads work, but
+    /// waits for `spawn_blocking`.
+    pub fn use_spawn_blocking(mut self, use_it: bool) -> Self {
+        self.use_spawn_blocking = use_it;
+        self
+    }
+
+    /// Builds the executor. No thread starts until a graph that needs one is loaded.
+    ///
+    /// # Errors
+    /// [`InvalidOptions`](crate::ErrorKind::InvalidOptions) for an empty or repeated device name,
+    /// or zero threads or slots.
+    pub fn build(self) -> Result<Executor> {
+        let budget = match self.threads {
+            Some(threads) => count(threads, format_args!("the executor's threads"))?,
+            None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
+        };
+        let built_in: [(Arc<str>, Arc<dyn Device>); 2] = [
+            (host::ASYNC.into(), Arc::new(Host::new())),
+            (host::BLOCKING.into(), Arc::new(Host::new().slots(budget.get()))),
+        ];
+        let named: Vec<_> = built_in.into_iter().chain(self.devices).collect();
+        let infos: Vec<_> = named.iter().map(|(_, device)| device.info()).collect();
+        let even_share = even_share(budget, &infos);
+
+        let mut devices: Vec<Attached> = Vec::new();
+        for ((name, device), info) in named.into_iter().zip(infos) {
+            if name.is_empty() {
+                return Err(error!(InvalidOptions, "a device has an empty name"));
+            }
+            if devices.iter().any(|earlier| earlier.name == name) {
+                return Err(error!(InvalidOptions, "there is a device named {name:?} already"));
+            }
+            let threads = match info.cpu {
+                CpuClaim::None => budget,
+                CpuClaim::EvenShare => even_share,
+                CpuClaim::Threads(own) => {
+                    count(own, format_args!("the threads of device {name:?}"))?
+                }
+            };
+            let slots = match info.slots {
+                Some(slots) => Some(count(slots, format_args!("the slots of device {name:?}"))?),
+                None => (info.cpu != CpuClaim::None).then_some(threads),
+            };
+            devices.push(Attached::new(name, device, threads, slots, self.use_spawn_blocking));
+        }
+
+        Ok(Executor(Arc::new(Shared {
+            devices,
+            buffers: BufferPool::new(self.max_idle_bytes),
+            runtime: self.runtime,
+            max_idle_states: self.max_idle_states,
+            fuse_chains: self.fuse_chains,
+            next_run_id: 0.into(),
+            output_copies: 0.into(),
+            tracker: Default::default(),
+            plans: Default::default(),
+        })))
+    }
+}
+
+/// What each device that asks for a share gets, after those that ask for a number.
+fn even_share(budget: NonZeroUsize, devices: &[DeviceInfo]) -> NonZeroUsize {
+    let left = devices.iter().fold(budget.get(), |left, info| match info.cpu {
+        CpuClaim::Threads(threads) => left.saturating_sub(threads),
+        CpuClaim::None | CpuClaim::EvenShare => left,
+    });
+    let sharing = devices.iter().filter(|info| info.cpu == CpuClaim::EvenShare).count();
+    NonZeroUsize::new(left / sharing.max(1)).unwrap_or(NonZeroUsize::MIN)
+}
+
+fn count(given: usize, what: fmt::Arguments<'_>) -> Result<NonZeroUsize> {
+    const MAX: usize = Semaphore::MAX_PERMITS;
+    NonZeroUsize::new(given)
+        .filter(|_| given <= MAX)
+        .ok_or_else(|| error!(InvalidOptions, "{what} must be from 1 to {MAX}, not {given}"))
+}
+
+impl fmt::Debug for ExecutorBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ExecutorBuilder").finish_non_exhaustive()
+    }
+}

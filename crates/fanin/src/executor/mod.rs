@@ -1,0 +1,176 @@
+mod attached;
+mod builder;
+mod report;
+
+use std::fmt;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use fanin_tensor::BufferPool;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio_util::task::TaskTracker;
+
+pub(crate) use attached::Attached;
+pub use builder::ExecutorBuilder;
+pub use report::{Gauges, Stuck, StuckRun};
+
+use crate::engine::{self, Closed, Lease, Loaded};
+use crate::{CancellationToken, Error, ErrorKind, Graph, Plan, Result};
+
+/// Owns the devices, loads graphs on them and shuts everything down. Cheap to clone.
+///
+/// It needs no runtime to be built and belongs to none, so it can be a `static`. Dropping it never
+/// blocks: its threads and tasks end once its plans and runs are gone too.
+#[derive(Clone)]
+pub struct Executor(Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) devices: Vec<Attached>,
+    pub(crate) buffers: BufferPool,
+    pub(crate) runtime: Option<Handle>,
+    pub(crate) max_idle_states: usize,
+    pub(crate) fuse_chains: bool,
+    pub(crate) next_run_id: AtomicU64,
+    pub(crate) output_copies: AtomicU64,
+    /// Counts loads in progress, and states until their tasks are joined.
+    pub(crate) tracker: TaskTracker,
+    plans: Mutex<Plans>,
+}
+
+#[derive(Default)]
+struct Plans {
+    loaded: Vec<Weak<Loaded>>,
+    shutting_down: bool,
+}
+
+impl Executor {
+    /// Starts from the default options, with devices for closures only.
+    pub fn builder() -> ExecutorBuilder {
+        ExecutorBuilder::new()
+    }
+
+    /// Loads each node of `graph` on its device, and checks the wiring against the kernels.
+    ///
+    /// # Errors
+    /// If a device is unknown or refuses a program, the wiring does not fit a kernel's signature,
+    /// or the executor is shutting down. Nothing stays loaded.
+    ///
+    /// # Cancel safety
+    /// Dropping the future drops the kernels that were loaded so far.
+    pub async fn load(&self, graph: &Graph) -> Result<Plan> {
+        // Counted before the check, so that a shutdown either refuses this load or waits for it.
+        let _loading = self.0.tracker.token();
+        if self.0.plans.lock().shutting_down {
+            return Err(Closed::ShuttingDown.error(graph));
+        }
+        let loaded = Arc::new(engine::load(&self.0, graph).await?);
+        let mut plans = self.0.plans.lock();
+        if plans.shutting_down {
+            return Err(Closed::ShuttingDown.error(graph));
+        }
+        plans.loaded.retain(|plan| plan.strong_count() > 0);
+        plans.loaded.push(Arc::downgrade(&loaded));
+        Ok(Plan(loaded))
+    }
+
+    /// Refuses new runs of `plan`, waits for all work of its accepted runs, joins its tasks and
+    /// drops its kernels. Awaiting this inside one of those runs never returns.
+    ///
+    /// # Cancel safety
+    /// From its first poll the plan stays closed, and finishes unloading by itself.
+    pub async fn unload(&self, plan: &Plan) {
+        plan.0.states.close(Closed::Unloaded);
+        plan.0.states.joined().await;
+    }
+
+    /// Refuses new runs and loads, lets accepted runs finish, and waits for all work on devices,
+    /// that of cancelled runs included. Then it joins every task and stops the compute threads.
+    ///
+    /// Any number of callers may await this, but not a node of this executor. Tasks are joined on
+    /// their own runtimes, so each runtime that has run a plan must be running or dropped.
+    ///
+    /// # Cancel safety
+    /// From its first poll the executor stays closed. Call it again to go on waiting.
+    pub async fn shutdown(&self) {
+        self.close();
+        self.0.tracker.wait().await;
+        self.stop_threads().await;
+    }
+
+    /// As [`Executor::shutdown`], once the application's `token` is cancelled. Spawn or join the
+    /// future beside the rest of the application.
+    pub fn shutdown_on(&self, token: CancellationToken) -> impl Future<Output = ()> + use<> {
+        let executor = self.clone();
+        async move {
+            token.cancelled().await;
+            executor.shutdown().await;
+        }
+    }
+
+    /// As [`Executor::shutdown`], but when `limit` has passed it cancels what is left and returns.
+    ///
+    /// # Errors
+    /// What had not ended at the limit. Work that cannot be interrupted goes on in the background,
+    /// and a later `shutdown` waits for it.
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime with timers.
+    pub async fn shutdown_timeout(&self, limit: Duration) -> Result<(), Stuck> {
+        self.close();
+        if tokio::time::timeout(limit, self.0.tracker.wait()).await.is_err() {
+            let stuck = Stuck::new(limit, &self.runs());
+            self.cancel_runs();
+            return Err(stuck);
+        }
+        // Outside the limit: the threads are idle, and a paused clock would jump while they exit.
+        self.stop_threads().await;
+        Ok(())
+    }
+
+    /// Cancels every run in flight. Later runs are not affected.
+    pub fn cancel_runs(&self) {
+        let runs = self.runs();
+        let error = Error::new(ErrorKind::Cancelled, "the executor cancelled the run");
+        // All are stopped before any is woken, so that none takes a slot that another frees.
+        let answers: Vec<_> = runs.iter().map(|run| run.stop()).collect();
+        for (run, answer) in runs.iter().zip(answers) {
+            run.announce(answer, error.clone());
+        }
+    }
+
+    /// A snapshot of what is in flight and what is pooled. It walks every run, so call it now and
+    /// then, not for each request.
+    pub fn gauges(&self) -> Gauges {
+        Gauges::read(&self.0, &self.plans(), &self.runs())
+    }
+
+    fn close(&self) {
+        self.0.plans.lock().shutting_down = true;
+        for plan in self.plans() {
+            plan.states.close(Closed::ShuttingDown);
+        }
+        self.0.tracker.close();
+    }
+
+    async fn stop_threads(&self) {
+        for device in &self.0.devices {
+            device.stop_workers().await;
+        }
+    }
+
+    fn plans(&self) -> Vec<Arc<Loaded>> {
+        self.0.plans.lock().loaded.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    fn runs(&self) -> Vec<Arc<Lease>> {
+        self.plans().iter().flat_map(|plan| plan.states.runs()).collect()
+    }
+}
+
+impl fmt::Debug for Executor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Executor").field("devices", &self.0.devices).finish_non_exhaustive()
+    }
+}

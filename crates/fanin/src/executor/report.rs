@@ -1,0 +1,120 @@
+//! Views of what an executor has in flight.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use super::{Attached, Shared};
+use crate::engine::{Activity, Lease, Loaded};
+use crate::error::listing;
+use crate::{BufferStats, RunId};
+
+/// A snapshot from [`Executor::gauges`](crate::Executor::gauges).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Gauges {
+    /// Runs whose work has not ended, including failed ones that are still draining.
+    pub runs: usize,
+    /// Nodes that are inside their kernel.
+    pub calls: usize,
+    /// Nodes that wait for a device slot.
+    pub queued_calls: usize,
+    /// Slots in use, over all devices that limit their calls.
+    pub busy_slots: usize,
+    /// Execution states that wait for a run.
+    pub idle_states: usize,
+    /// The pool behind [`Call::alloc_output`](crate::Call::alloc_output).
+    pub buffers: BufferStats,
+    /// How many outputs have ever been copied into a caller's buffer, because their kernel did not
+    /// write there.
+    pub output_copies: u64,
+}
+
+impl Gauges {
+    pub(super) fn read(executor: &Shared, plans: &[Arc<Loaded>], runs: &[Arc<Lease>]) -> Self {
+        let nodes = |activity| runs.iter().map(|run| run.nodes(activity).count()).sum();
+        Self {
+            runs: runs.len(),
+            calls: nodes(Activity::Calling),
+            queued_calls: nodes(Activity::Queued),
+            busy_slots: executor.devices.iter().map(Attached::busy_slots).sum(),
+            idle_states: plans.iter().map(|plan| plan.states.idle()).sum(),
+            buffers: executor.buffers.stats(),
+            output_copies: executor.output_copies.load(Relaxed),
+        }
+    }
+
+    /// Whether no run, call or slot is in use.
+    pub fn is_at_rest(&self) -> bool {
+        self.runs + self.calls + self.queued_calls + self.busy_slots == 0
+    }
+}
+
+/// What [`Executor::shutdown_timeout`](crate::Executor::shutdown_timeout) found at its limit.
+#[derive(Clone, Debug)]
+pub struct Stuck {
+    limit: Duration,
+    runs: Vec<StuckRun>,
+}
+
+impl Stuck {
+    pub(super) fn new(limit: Duration, runs: &[Arc<Lease>]) -> Self {
+        let describe = |run: &Arc<Lease>| StuckRun {
+            id: run.id,
+            graph: run.plan.graph.name().to_owned(),
+            nodes: run.nodes(Activity::Calling).map(|name| name.to_string()).collect(),
+        };
+        let mut runs: Vec<_> = runs.iter().map(describe).collect();
+        runs.sort_by_key(|run| (run.nodes.is_empty(), run.id));
+        Self { limit, runs }
+    }
+
+    /// The runs whose work had not ended, those inside a kernel first. There are none if what is
+    /// left is a load, or tasks on a runtime that is not running.
+    pub fn runs(&self) -> &[StuckRun] {
+        &self.runs
+    }
+}
+
+impl fmt::Display for Stuck {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 4;
+        write!(f, "shutdown gave up after {:?}", self.limit)?;
+        if self.runs.is_empty() {
+            return f
+                .write_str(": a graph is still loading, or a runtime with tasks is not running");
+        }
+        for (index, run) in self.runs.iter().take(SHOWN).enumerate() {
+            write!(f, "{} {run}", if index == 0 { ":" } else { ";" })?;
+        }
+        match self.runs.len().saturating_sub(SHOWN) {
+            0 => Ok(()),
+            more => write!(f, "; and {more} more"),
+        }
+    }
+}
+
+impl std::error::Error for Stuck {}
+
+/// One run of a [`Stuck`] report.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StuckRun {
+    /// The run's id.
+    pub id: RunId,
+    /// The name of its graph.
+    pub graph: String,
+    /// The nodes that were inside their kernel. None, if the run was waiting for a slot.
+    pub nodes: Vec<String>,
+}
+
+impl fmt::Display for StuckRun {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "run {} of graph {:?} is ", self.id, self.graph)?;
+        match self.nodes.as_slice() {
+            [] => f.write_str("waiting"),
+            nodes => write!(f, "in {}", listing(nodes.iter().map(String::as_str))),
+        }
+    }
+}

@@ -1,0 +1,195 @@
+use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::inputs::Cursor;
+use super::{
+    Definition, Graph, Inputs, Node, NodeBuilder, NodeId, Origin, Value, ValueId, ValueInfo,
+};
+use crate::error::error;
+use crate::{Call, Data, Error, Port, Program, Reply, Result, Spec, Type, host};
+
+/// Builds a [`Graph`]. Mistakes are kept until [`GraphBuilder::build`], which reports the first.
+///
+/// Every value has a name that requests can use. A node's only output is named after the node, and
+/// its other outputs `node.output`.
+#[derive(Debug)]
+pub struct GraphBuilder {
+    graph: Definition,
+    node_names: HashSet<Arc<str>>,
+    output_names: HashSet<Arc<str>>,
+    mistake: Option<Error>,
+}
+
+impl GraphBuilder {
+    pub(super) fn new(name: Arc<str>) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        Self {
+            mistake: name.is_empty().then(|| error!(InvalidGraph, "the graph's name is empty")),
+            node_names: HashSet::new(),
+            output_names: HashSet::new(),
+            graph: Definition {
+                id: NEXT_ID.fetch_add(1, Relaxed),
+                name,
+                nodes: Vec::new(),
+                values: Vec::new(),
+                names: HashMap::new(),
+                outputs: Vec::new(),
+            },
+        }
+    }
+
+    /// Declares a tensor that requests supply. Dimension names must agree across all inputs.
+    pub fn input(&mut self, name: impl Into<Arc<str>>, spec: Spec) -> Value {
+        self.add_value("an input", Port::new(name, spec), Origin::Input)
+    }
+
+    /// Declares a Rust value that requests supply.
+    pub fn input_value<T: Send + Sync + 'static>(&mut self, name: impl Into<Arc<str>>) -> Value<T> {
+        self.add_value("an input", Port::new(name, Type::of::<T>()), Origin::Input)
+    }
+
+    /// Declares a tensor or Rust value that is the same in every run. Devices see it at load, and
+    /// requests cannot replace it.
+    pub fn constant<T: Send + Sync + 'static>(
+        &mut self,
+        name: impl Into<Arc<str>>,
+        value: T,
+    ) -> Value<T> {
+        let data = Data::new(value);
+        self.add_value("a constant", Port::new(name, data.ty()), Origin::Constant(data))
+    }
+
+    /// Starts a node. It joins the graph when its outputs are named.
+    pub fn node(&mut self, name: impl Into<Arc<str>>, program: Program) -> NodeBuilder<'_> {
+        NodeBuilder::new(self, name.into(), program)
+    }
+
+    /// Adds an async closure with typed [`Inputs`] and one output. See [`Program::task`].
+    ///
+    /// ```
+    /// # let mut graph = fanin::Graph::builder("greeting");
+    /// struct User(String);
+    ///
+    /// let greeting = graph.input_value::<String>("greeting");
+    /// let line = graph.task("line", greeting, async |greeting: String, call| {
+    ///     Ok(format!("{greeting}, {}", call.context::<User>()?.0))
+    /// });
+    /// ```
+    pub fn task<I, F, Fut, T>(
+        &mut self,
+        name: impl Into<Arc<str>>,
+        inputs: I,
+        closure: F,
+    ) -> Value<T>
+    where
+        I: Inputs,
+        F: FnOnce(I::Args, Call) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = anyhow::Result<T>> + Send,
+        T: Send + Sync + 'static,
+    {
+        self.typed(name.into(), inputs, |inputs| {
+            host::task(move |mut call| {
+                let args = inputs.take(&mut Cursor::new(&mut call));
+                let started = args.map(|args| closure.clone()(args, call));
+                async move { started?.await.map(Reply::value) }
+            })
+        })
+    }
+
+    /// Adds a blocking closure with typed [`Inputs`] and one output. See [`Program::blocking`].
+    pub fn blocking<I, F, T>(
+        &mut self,
+        name: impl Into<Arc<str>>,
+        inputs: I,
+        closure: F,
+    ) -> Value<T>
+    where
+        I: Inputs,
+        F: Fn(I::Args, &Call) -> anyhow::Result<T> + Send + Sync + 'static,
+        T: Send + Sync + 'static,
+    {
+        self.typed(name.into(), inputs, |inputs| {
+            host::blocking(move |call| {
+                let args = inputs.take(&mut Cursor::new(call))?;
+                closure(args, call).map(Reply::value)
+            })
+        })
+    }
+
+    fn typed<I: Inputs, T: Send + Sync + 'static>(
+        &mut self,
+        name: Arc<str>,
+        inputs: I,
+        program: impl FnOnce(Arc<I>) -> Program,
+    ) -> Value<T> {
+        let inputs = Arc::new(inputs);
+        inputs.wire(self.node(name, program(inputs.clone()))).output_value()
+    }
+
+    /// Returns `value` from every run that does not choose its own outputs, and adds `name` to its
+    /// names.
+    pub fn output<T>(&mut self, name: impl Into<Arc<str>>, value: Value<T>) {
+        let name = name.into();
+        let Some(id) = self.own(value) else {
+            return self.note(error!(InvalidGraph, "output {name:?} is a value of another graph"));
+        };
+        if !self.output_names.insert(name.clone()) {
+            self.note(error!(InvalidGraph, "two outputs are named {name:?}"));
+        }
+        self.add_name("an output", &name, id);
+        self.graph.outputs.push((name, id));
+    }
+
+    /// Finishes the graph.
+    ///
+    /// # Errors
+    /// [`InvalidGraph`](crate::ErrorKind::InvalidGraph) for an empty or repeated name, or a value
+    /// from another graph.
+    pub fn build(self) -> Result<Graph> {
+        self.mistake.map_or_else(|| Ok(Graph(Arc::new(self.graph))), Err)
+    }
+
+    pub(super) fn note(&mut self, mistake: Error) {
+        self.mistake.get_or_insert(mistake);
+    }
+
+    pub(super) fn own<T>(&self, value: Value<T>) -> Option<ValueId> {
+        (value.graph == self.graph.id).then_some(value.id)
+    }
+
+    pub(super) fn next_node(&self) -> NodeId {
+        self.graph.nodes.len()
+    }
+
+    pub(super) fn claim_node_name(&mut self, name: &Arc<str>) {
+        if name.is_empty() {
+            self.note(error!(InvalidGraph, "a node has an empty name"));
+        } else if !self.node_names.insert(name.clone()) {
+            self.note(error!(InvalidGraph, "two nodes are named {name:?}"));
+        }
+    }
+
+    pub(super) fn add_node(&mut self, node: Node) {
+        self.graph.nodes.push(node);
+    }
+
+    pub(super) fn add_value<T>(&mut self, role: &str, port: Port, origin: Origin) -> Value<T> {
+        let id = self.graph.values.len();
+        self.add_name(role, &port.name, id);
+        self.graph.values.push(ValueInfo { port, origin });
+        Value::new(self.graph.id, id)
+    }
+
+    fn add_name(&mut self, role: &str, name: &Arc<str>, id: ValueId) {
+        if name.is_empty() {
+            return self.note(error!(InvalidGraph, "{role} has an empty name"));
+        }
+        match self.graph.names.entry(name.clone()) {
+            Entry::Vacant(entry) => _ = entry.insert(id),
+            Entry::Occupied(entry) if *entry.get() == id => {}
+            Entry::Occupied(_) => self.note(error!(InvalidGraph, "two values are named {name:?}")),
+        }
+    }
+}

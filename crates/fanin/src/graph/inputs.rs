@@ -1,0 +1,166 @@
+//! Wires typed values to the argument of a closure.
+
+use std::sync::Arc;
+
+use super::{NodeBuilder, Value};
+use crate::{Call, Data, Result};
+
+/// The values that a typed closure reads: `()`, one [`Value`], or a tuple, array or `Vec` of them.
+///
+/// The closure gets the same shape with the data in place of the handles. A value that several
+/// nodes read is cloned for all but the last; see [`Value::shared`] to avoid that. Wiring a closure
+/// to the wrong type does not compile:
+///
+/// ```compile_fail,E0631
+/// let mut graph = fanin::Graph::builder("mistake");
+/// let name = graph.input_value::<String>("name");
+/// graph.blocking("double", name, |number: u32, _| Ok(number * 2));
+/// ```
+pub trait Inputs: Sized + Send + Sync + 'static {
+    /// What the closure receives.
+    type Args: Send;
+
+    /// Also waits for `value`, without reading it.
+    fn after<T>(self, value: Value<T>) -> After<Self> {
+        After { inputs: self, value: Value::new(value.graph, value.id) }
+    }
+
+    #[doc(hidden)]
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a>;
+
+    #[doc(hidden)]
+    fn take(&self, cursor: &mut Cursor<'_>) -> Result<Self::Args>;
+}
+
+/// Walks a call's inputs in wiring order. Unnameable outside, so it seals [`Inputs`].
+#[derive(Debug)]
+pub struct Cursor<'a> {
+    call: &'a mut Call,
+    next: usize,
+}
+
+impl<'a> Cursor<'a> {
+    pub(super) fn new(call: &'a mut Call) -> Self {
+        Self { call, next: 0 }
+    }
+
+    fn take<T: 'static, R>(&mut self, convert: impl FnOnce(Data) -> Result<R, Data>) -> Result<R> {
+        self.next += 1;
+        self.call.take_as::<T, R>(self.next - 1, convert)
+    }
+}
+
+impl<T: Clone + Send + Sync + 'static> Inputs for Value<T> {
+    type Args = T;
+
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+        node.input(*self)
+    }
+
+    fn take(&self, cursor: &mut Cursor<'_>) -> Result<T> {
+        cursor.take::<T, _>(Data::into_value)
+    }
+}
+
+/// A value that a closure receives as an `Arc<T>`. Made by [`Value::shared`].
+#[derive(Debug)]
+pub struct Shared<T>(pub(super) Value<T>);
+
+impl<T: Send + Sync + 'static> Inputs for Shared<T> {
+    type Args = Arc<T>;
+
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+        node.input(self.0)
+    }
+
+    fn take(&self, cursor: &mut Cursor<'_>) -> Result<Arc<T>> {
+        cursor.take::<T, _>(Data::into_shared)
+    }
+}
+
+/// Inputs with a dependency for order alone. Made by [`Inputs::after`].
+#[derive(Debug)]
+pub struct After<I> {
+    inputs: I,
+    value: Value<()>,
+}
+
+impl<I: Inputs> Inputs for After<I> {
+    type Args = I::Args;
+
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+        self.inputs.wire(node).after(self.value)
+    }
+
+    fn take(&self, cursor: &mut Cursor<'_>) -> Result<I::Args> {
+        self.inputs.take(cursor)
+    }
+}
+
+impl<I: Inputs> Inputs for Vec<I> {
+    type Args = Vec<I::Args>;
+
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+        self.iter().fold(node, |node, input| input.wire(node))
+    }
+
+    fn take(&self, cursor: &mut Cursor<'_>) -> Result<Self::Args> {
+        self.iter().map(|input| input.take(cursor)).collect()
+    }
+}
+
+impl<I: Inputs, const N: usize> Inputs for [I; N] {
+    type Args = [I::Args; N];
+
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+        self.iter().fold(node, |node, input| input.wire(node))
+    }
+
+    fn take(&self, cursor: &mut Cursor<'_>) -> Result<Self::Args> {
+        let taken = self.each_ref().map(|input| input.take(cursor));
+        match taken.iter().find_map(|arg| arg.as_ref().err()) {
+            Some(error) => Err(error.clone()),
+            None => Ok(taken.map(|arg| arg.expect("none is an error"))),
+        }
+    }
+}
+
+impl Inputs for () {
+    type Args = ();
+
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+        node
+    }
+
+    fn take(&self, _: &mut Cursor<'_>) -> Result<()> {
+        Ok(())
+    }
+}
+
+macro_rules! tuples {
+    ($(($($input:ident $index:tt),+))*) => {$(
+        impl<$($input: Inputs),+> Inputs for ($($input,)+) {
+            type Args = ($($input::Args,)+);
+
+            fn wire<'a>(&self, mut node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+                $(node = self.$index.wire(node);)+
+                node
+            }
+
+            fn take(&self, cursor: &mut Cursor<'_>) -> Result<Self::Args> {
+                Ok(($(self.$index.take(cursor)?,)+))
+            }
+        }
+    )*};
+}
+
+tuples! {
+    (A 0)
+    (A 0, B 1)
+    (A 0, B 1, C 2)
+    (A 0, B 1, C 2, D 3)
+    (A 0, B 1, C 2, D 3, E 4)
+    (A 0, B 1, C 2, D 3, E 4, F 5)
+    (A 0, B 1, C 2, D 3, E 4, F 5, G 6)
+    (A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7)
+}

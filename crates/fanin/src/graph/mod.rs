@@ -1,0 +1,188 @@
+//! Describing a graph: its inputs, constants, nodes and outputs.
+
+mod builder;
+mod inputs;
+mod key;
+mod node_builder;
+mod value;
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+pub use builder::GraphBuilder;
+pub use inputs::{After, Inputs, Shared};
+pub(crate) use key::Selector;
+pub use key::{AnyKey, Key};
+pub use node_builder::NodeBuilder;
+pub use value::Value;
+
+use crate::error::{error, listing};
+use crate::{Data, Port, Program, Result};
+
+/// An index into a graph's nodes, which stand in dependency order.
+pub(crate) type NodeId = usize;
+/// An index into a graph's values.
+pub(crate) type ValueId = usize;
+
+/// A checked, immutable description of some work. Cheap to clone.
+///
+/// It holds no device state: load it with [`Executor::load`](crate::Executor::load) to run it.
+#[derive(Clone)]
+pub struct Graph(Arc<Definition>);
+
+#[derive(Debug)]
+struct Definition {
+    /// Tells this graph's handles from another's.
+    id: u64,
+    name: Arc<str>,
+    nodes: Vec<Node>,
+    values: Vec<ValueInfo>,
+    names: HashMap<Arc<str>, ValueId>,
+    outputs: Vec<(Arc<str>, ValueId)>,
+}
+
+#[derive(Debug)]
+pub(crate) struct ValueInfo {
+    pub(crate) port: Port,
+    pub(crate) origin: Origin,
+}
+
+#[derive(Debug)]
+pub(crate) enum Origin {
+    Input,
+    Constant(Data),
+    Node(NodeId),
+}
+
+#[derive(Debug)]
+pub(crate) struct Node {
+    pub(crate) name: Arc<str>,
+    pub(crate) program: Program,
+    pub(crate) device: Option<Arc<str>>,
+    pub(crate) inputs: Vec<NodeInput>,
+    /// Values that must exist first, though the node does not read them.
+    pub(crate) after: Vec<ValueId>,
+    pub(crate) outputs: NodeOutputs,
+}
+
+#[derive(Debug)]
+pub(crate) struct NodeInput {
+    /// The kernel's name for it, if it is wired by name.
+    pub(crate) port: Option<Arc<str>>,
+    pub(crate) value: ValueId,
+}
+
+#[derive(Debug)]
+pub(crate) enum NodeOutputs {
+    Only(ValueId),
+    Named {
+        ports: Vec<Arc<str>>,
+        values: Vec<ValueId>,
+    },
+    /// The reply is discarded, and this `()` marks the node's end.
+    Done(ValueId),
+}
+
+impl NodeOutputs {
+    /// The values that come from the kernel's reply.
+    pub(crate) fn values(&self) -> &[ValueId] {
+        match self {
+            Self::Only(value) => std::slice::from_ref(value),
+            Self::Named { values, .. } => values,
+            Self::Done(_) => &[],
+        }
+    }
+}
+
+impl Graph {
+    /// Starts a graph. The name appears in spans and reports.
+    pub fn builder(name: impl Into<Arc<str>>) -> GraphBuilder {
+        GraphBuilder::new(name.into())
+    }
+
+    /// The graph's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The inputs, in the order declared.
+    pub fn inputs(&self) -> impl Iterator<Item = &Port> {
+        let inputs = self.0.values.iter().filter(|value| matches!(value.origin, Origin::Input));
+        inputs.map(|value| &value.port)
+    }
+
+    /// The names of the outputs that a run returns by default, in the order declared.
+    pub fn outputs(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.0.outputs.iter().map(|(name, _)| &**name)
+    }
+
+    /// The handle of the value called `name`, to bind or read it without a look-up on every run.
+    ///
+    /// # Errors
+    /// If there is no such value, or it is not a `T`.
+    pub fn handle<T: 'static>(&self, name: &str) -> Result<Value<T>> {
+        let id = self.resolve(&name.selector())?;
+        let (asked, actual) = (crate::Type::of::<T>(), &self.value(id).port.ty);
+        if !asked.overlaps(actual) {
+            return Err(error!(InvalidInput, "{name:?} is {actual}, not {asked}"));
+        }
+        Ok(Value::new(self.0.id, id))
+    }
+
+    pub(crate) fn nodes(&self) -> &[Node] {
+        &self.0.nodes
+    }
+
+    pub(crate) fn node(&self, id: NodeId) -> &Node {
+        &self.0.nodes[id]
+    }
+
+    pub(crate) fn values(&self) -> &[ValueInfo] {
+        &self.0.values
+    }
+
+    #[inline]
+    pub(crate) fn value(&self, id: ValueId) -> &ValueInfo {
+        &self.0.values[id]
+    }
+
+    pub(crate) fn output_ids(&self) -> impl Iterator<Item = ValueId> {
+        self.0.outputs.iter().map(|&(_, value)| value)
+    }
+
+    #[inline]
+    pub(crate) fn resolve(&self, selector: &Selector<'_>) -> Result<ValueId> {
+        match selector {
+            Selector::Handle { graph, value } if *graph == self.0.id => Ok(*value),
+            Selector::Name(name) => {
+                self.0.names.get(&**name).copied().ok_or_else(|| self.unknown(name))
+            }
+            Selector::Handle { .. } => Err(error!(
+                InvalidInput,
+                "a value from another graph was used with graph {:?}",
+                self.name()
+            )),
+        }
+    }
+
+    #[cold]
+    fn unknown(&self, name: &str) -> crate::Error {
+        error!(
+            InvalidInput,
+            "graph {:?} has no value {name:?} (inputs: {}; outputs: {})",
+            self.name(),
+            listing(self.inputs().map(Port::name)),
+            listing(self.outputs()),
+        )
+    }
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph")
+            .field("name", &self.name())
+            .field("nodes", &self.nodes().len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,41 @@
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::{Shared, ValueId};
+use crate::Tensor;
+
+/// A handle to one value of one graph: an input, a constant or a node's output.
+///
+/// It wires nodes together, and stands for the value's name in requests and outputs, where it
+/// costs no hashing. A value exists before its consumers, so a cycle cannot be written.
+pub struct Value<T = Tensor> {
+    pub(super) graph: u64,
+    pub(super) id: ValueId,
+    carries: PhantomData<fn() -> T>,
+}
+
+impl<T> Value<T> {
+    pub(super) fn new(graph: u64, id: ValueId) -> Self {
+        Self { graph, id, carries: PhantomData }
+    }
+
+    /// Wires the value to a closure as an `Arc<T>`, so that `T` is never cloned and need not be
+    /// `Clone`.
+    pub fn shared(self) -> Shared<T> {
+        Shared(self)
+    }
+}
+
+impl<T> Clone for Value<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Value<T> {}
+
+impl<T> fmt::Debug for Value<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Value<{}>({})", std::any::type_name::<T>(), self.id)
+    }
+}

@@ -1,0 +1,72 @@
+//! Run inference graphs inside a Tokio service.
+//!
+//! Describe a [`Graph`], load it on an [`Executor`] to get a [`Plan`], and await [`Plan::run`]
+//! from as many tasks as you like. Each node is a Tokio task that awaits its parents; blocking
+//! work goes to compute threads or to a [`Device`].
+//!
+//! ```
+//! use fanin::{Executor, Graph, Request, Spec, Tensor};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> anyhow::Result<()> {
+//! let mut graph = Graph::builder("total");
+//! let prices = graph.input("prices", Spec::f32().dim("items"));
+//! let total = graph.blocking("total", prices, |prices: Tensor, _| {
+//!     Ok(prices.as_slice::<f32>()?.iter().sum::<f32>())
+//! });
+//! graph.output("total", total);
+//!
+//! let executor = Executor::builder().build()?;
+//! let plan = executor.load(&graph.build()?).await?;
+//! let outputs = plan.run(Request::new().input(prices, [1.5_f32, 2.0])).await?;
+//! assert_eq!(outputs.get(total)?, &3.5);
+//! executor.shutdown().await;
+//! # Ok(()) }
+//! ```
+//!
+//! # Features
+//! `test-util` adds the module `fanin::test`, with a mock device.
+
+#![forbid(unsafe_code)]
+
+mod call;
+mod data;
+mod device;
+mod engine;
+mod error;
+mod executor;
+pub mod graph;
+mod host;
+mod outputs;
+mod plan;
+mod program;
+mod reply;
+mod request;
+mod run;
+mod signature;
+#[cfg(feature = "test-util")]
+pub mod test;
+mod workers;
+
+pub use async_trait::async_trait;
+pub use fanin_tensor::{
+    BufferStats, DType, Dim, Element, Spec, Tensor, TensorError, TensorMut, bf16, f16,
+};
+pub use tokio_util::sync::CancellationToken;
+
+pub use call::Call;
+pub use data::{Data, RustType, Type};
+pub use device::{Device, DeviceInfo, Kernel, KernelInfo, LoadContext};
+pub use error::{Error, ErrorKind, Result};
+pub use executor::{Executor, ExecutorBuilder, Gauges, Stuck, StuckRun};
+#[doc(inline)]
+pub use graph::{Graph, GraphBuilder, Inputs, Value};
+pub use host::Host;
+pub use outputs::Outputs;
+pub use plan::Plan;
+pub use program::Program;
+pub use reply::Reply;
+pub use request::Request;
+pub use run::{Run, RunId};
+pub use signature::{Port, Signature};
+pub use workers::Workers;

@@ -1,0 +1,89 @@
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{Call, Reply, Signature, host};
+
+/// What a node does: a label, and a payload that its device understands. Cheap to clone.
+#[derive(Clone)]
+pub struct Program {
+    label: Arc<str>,
+    payload: Arc<dyn Any + Send + Sync>,
+    signature: Option<Arc<Signature>>,
+    default_device: Option<&'static str>,
+}
+
+impl Program {
+    /// A program for a [`Device`](crate::Device) that knows the type of `payload`.
+    pub fn new(label: impl Into<Arc<str>>, payload: impl Any + Send + Sync) -> Self {
+        Self {
+            label: label.into(),
+            payload: Arc::new(payload),
+            signature: None,
+            default_device: None,
+        }
+    }
+
+    /// An async closure, which runs in the node's own task and must not block.
+    ///
+    /// The closure is cloned for each call, so it can move what it captures into its future:
+    /// capture handles that are cheap to clone. The future is dropped if the run is cancelled.
+    /// [`GraphBuilder::task`](crate::GraphBuilder::task) is the typed form.
+    pub fn task<F, Fut, R>(closure: F) -> Self
+    where
+        F: FnOnce(Call) -> Fut + Clone + Send + Sync + 'static,
+        Fut: Future<Output = anyhow::Result<R>> + Send,
+        R: Into<Reply>,
+    {
+        host::task(move |call| closure.clone()(call))
+    }
+
+    /// A closure that computes or blocks, and so runs on a compute thread.
+    ///
+    /// Once started it cannot be stopped; a long one should look at [`Call::is_cancelled`].
+    /// [`GraphBuilder::blocking`](crate::GraphBuilder::blocking) is the typed form.
+    pub fn blocking<F, R>(closure: F) -> Self
+    where
+        F: Fn(&mut Call) -> anyhow::Result<R> + Send + Sync + 'static,
+        R: Into<Reply>,
+    {
+        host::blocking(move |call| closure(call).map(Into::into))
+    }
+
+    /// Declares the inputs and outputs of a program that cannot say so itself, such as a closure.
+    #[must_use]
+    pub fn with_signature(mut self, signature: Signature) -> Self {
+        self.signature = Some(Arc::new(signature));
+        self
+    }
+
+    /// What the program is, for messages.
+    pub fn label(&self) -> &str {
+        &self.label
+    }
+
+    /// The payload, if it is a `T`.
+    pub fn payload<T: Any>(&self) -> Option<&T> {
+        self.payload.downcast_ref()
+    }
+
+    /// What [`Program::with_signature`] declared.
+    pub fn signature(&self) -> Option<&Signature> {
+        self.signature.as_deref()
+    }
+
+    pub(crate) fn with_default_device(mut self, device: &'static str) -> Self {
+        self.default_device = Some(device);
+        self
+    }
+
+    pub(crate) fn default_device(&self) -> Option<&'static str> {
+        self.default_device
+    }
+}
+
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Program").field(&self.label).finish()
+    }
+}

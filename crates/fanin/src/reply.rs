@@ -1,0 +1,61 @@
+use smallvec::SmallVec;
+
+use crate::{Data, Tensor, TensorMut};
+
+/// A kernel's outputs, in order. Made from one tensor, an array or `Vec` of them, or `()`.
+#[derive(Debug, Default)]
+pub struct Reply(pub(crate) SmallVec<[Data; 2]>);
+
+impl Reply {
+    /// One output of any type.
+    #[inline]
+    pub fn value<T: Send + Sync + 'static>(value: T) -> Self {
+        Data::new(value).into()
+    }
+}
+
+impl From<Data> for Reply {
+    #[inline]
+    fn from(data: Data) -> Self {
+        let mut outputs = SmallVec::new();
+        outputs.push(data);
+        Self(outputs)
+    }
+}
+
+impl From<Tensor> for Reply {
+    #[inline]
+    fn from(tensor: Tensor) -> Self {
+        Data::from(tensor).into()
+    }
+}
+
+impl From<TensorMut> for Reply {
+    fn from(tensor: TensorMut) -> Self {
+        tensor.freeze().into()
+    }
+}
+
+impl From<()> for Reply {
+    fn from((): ()) -> Self {
+        Self::default()
+    }
+}
+
+impl<T: Into<Data>, const N: usize> From<[T; N]> for Reply {
+    fn from(outputs: [T; N]) -> Self {
+        outputs.into_iter().collect()
+    }
+}
+
+impl<T: Into<Data>> From<Vec<T>> for Reply {
+    fn from(outputs: Vec<T>) -> Self {
+        outputs.into_iter().collect()
+    }
+}
+
+impl<T: Into<Data>> FromIterator<T> for Reply {
+    fn from_iter<I: IntoIterator<Item = T>>(outputs: I) -> Self {
+        Self(outputs.into_iter().map(Into::into).collect())
+    }
+}

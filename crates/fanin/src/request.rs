@@ -1,0 +1,111 @@
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use crate::graph::{AnyKey, Key, Selector};
+use crate::{CancellationToken, Data, RunId, Tensor, TensorMut};
+
+/// What one run is given and asked for. It is checked by [`Plan::run`](crate::Plan::run).
+///
+/// ```
+/// # use std::time::Duration;
+/// let request = fanin::Request::new().input("text", ["hello"]).timeout(Duration::from_millis(50));
+/// ```
+#[derive(Debug, Default)]
+#[must_use]
+pub struct Request {
+    pub(crate) bindings: SmallVec<[(Selector<'static>, Data); 2]>,
+    pub(crate) outputs: Vec<Selector<'static>>,
+    pub(crate) buffers: Vec<(Selector<'static>, TensorMut)>,
+    pub(crate) context: Vec<Data>,
+    pub(crate) id: Option<RunId>,
+    pub(crate) token: Option<CancellationToken>,
+    deadline: Option<Instant>,
+    timeout: Option<Duration>,
+}
+
+impl Request {
+    /// A request for the graph's outputs, with no inputs and no deadline.
+    #[inline]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Binds a tensor, without copying it.
+    ///
+    /// Usually `key` is an input, but it may be any node's output. That value is then used as
+    /// given, and what would have computed it runs only if something else needs it.
+    #[inline]
+    pub fn input(self, key: impl Key<Tensor>, tensor: impl Into<Tensor>) -> Self {
+        self.value(key, tensor.into())
+    }
+
+    /// Binds a Rust value, as [`Request::input`] binds a tensor.
+    #[inline]
+    pub fn value<T: Send + Sync + 'static>(mut self, key: impl Key<T>, value: T) -> Self {
+        self.bindings.push((key.selector().into_owned(), Data::new(value)));
+        self
+    }
+
+    /// Asks for any named value. A request that asks for some gets those in place of the graph's
+    /// outputs, and nodes that they do not need never run.
+    pub fn output(mut self, key: impl AnyKey) -> Self {
+        self.outputs.push(key.selector().into_owned());
+        self
+    }
+
+    /// Asks for a tensor, beside the other outputs, and gives the memory to put it in.
+    ///
+    /// The buffer is a capacity: its shape does not matter, and too small is an error. It comes
+    /// back as that output, and [`Tensor::try_into_mut`] readies it for the next run. A kernel
+    /// that uses [`Call::alloc_output`](crate::Call::alloc_output) writes straight into it; any
+    /// other costs one copy. If the run fails, the buffer is freed when the work has ended.
+    pub fn output_into(mut self, key: impl Key<Tensor>, buffer: impl Into<TensorMut>) -> Self {
+        self.buffers.push((key.selector().into_owned(), buffer.into()));
+        self
+    }
+
+    /// Attaches a value that every node can read with [`Call::context`](crate::Call::context), such
+    /// as the user. A later value of the same type wins. Contexts are never logged.
+    pub fn context<T: Send + Sync + 'static>(mut self, value: T) -> Self {
+        self.context.push(Data::new(value));
+        self
+    }
+
+    /// Labels the run. Ids need not be unique; by default the executor counts from zero.
+    pub fn id(mut self, id: impl Into<RunId>) -> Self {
+        self.id = Some(id.into());
+        self
+    }
+
+    /// Fails the run at `deadline`, whether or not anything polls it.
+    pub fn deadline(mut self, deadline: impl Into<Instant>) -> Self {
+        self.deadline = Some(deadline.into());
+        self
+    }
+
+    /// Fails the run this long after it starts. With a deadline as well, the earlier counts.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Cancels the run when `token` is cancelled. The run never cancels `token`.
+    pub fn cancel_on(mut self, token: CancellationToken) -> Self {
+        self.token = Some(token);
+        self
+    }
+
+    pub(crate) fn is_timed(&self) -> bool {
+        self.deadline.is_some() || self.timeout.is_some()
+    }
+
+    /// When a run that starts now expires. A time too far off to represent is never.
+    pub(crate) fn expiry(&self) -> Option<Instant> {
+        // Tokio rounds a timer's deadline up, and panics if that overflows.
+        let representable = |at: &Instant| at.checked_add(Duration::from_secs(1)).is_some();
+        let timed_out = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+        self.deadline.into_iter().chain(timed_out).min().filter(representable)
+    }
+}

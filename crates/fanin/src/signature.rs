@@ -1,0 +1,133 @@
+//! What a kernel takes and returns, and the check of data against it.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use crate::{Data, Dim, Tensor, Type};
+
+/// A name and a type: one input or output of a kernel or a graph.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Port {
+    pub(crate) name: Arc<str>,
+    pub(crate) ty: Type,
+}
+
+impl Port {
+    /// A port that carries `ty`, usually a [`Spec`](crate::Spec).
+    pub fn new(name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
+        Self { name: name.into(), ty: ty.into() }
+    }
+
+    /// The port's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// What the port carries.
+    pub fn ty(&self) -> &Type {
+        &self.ty
+    }
+}
+
+/// A kernel's inputs and outputs, in order.
+///
+/// The executor checks the wiring against it at load, and the data on every call, so a kernel
+/// that declares one need not. Dimension names must agree within one call and mean nothing
+/// outside it.
+///
+/// ```
+/// # use fanin::{Signature, Spec};
+/// let row_sums = Signature::new()
+///     .input("matrix", Spec::f32().dim("rows").dim("columns"))
+///     .output("sums", Spec::f32().dim("rows"));
+/// assert_eq!(row_sums.outputs()[0].name(), "sums");
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Signature {
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+}
+
+impl Signature {
+    /// No inputs and no outputs.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Appends an input.
+    pub fn input(mut self, name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
+        self.inputs.push(Port::new(name, ty));
+        self
+    }
+
+    /// Appends an output.
+    pub fn output(mut self, name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
+        self.outputs.push(Port::new(name, ty));
+        self
+    }
+
+    /// The inputs, in the order of [`Call::input`](crate::Call::input).
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// The outputs, in the order of the [`Reply`](crate::Reply).
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+}
+
+/// Checks data against ports that share their dimension names.
+#[derive(Default)]
+pub(crate) struct Checker<'a> {
+    named: SmallVec<[NamedExtent<'a>; 4]>,
+}
+
+struct NamedExtent<'a> {
+    name: &'a Arc<str>,
+    extent: usize,
+    set_by: &'a Port,
+}
+
+impl<'a> Checker<'a> {
+    /// On a mismatch, gives the port's name, what was expected and what came.
+    #[inline]
+    pub(crate) fn check(&mut self, port: &'a Port, data: &Data) -> Result<(), String> {
+        if !port.ty.admits(data) {
+            return Err(mismatch(port, data));
+        }
+        match port.ty.spec().and_then(|spec| spec.dims()).zip(data.get::<Tensor>()) {
+            Some((dims, tensor)) => self.check_names(port, dims, tensor),
+            None => Ok(()),
+        }
+    }
+
+    fn check_names(
+        &mut self,
+        port: &'a Port,
+        dims: &'a [Dim],
+        tensor: &Tensor,
+    ) -> Result<(), String> {
+        for (dim, &extent) in dims.iter().zip(tensor.shape()) {
+            let Dim::Named(name) = dim else { continue };
+            match self.named.iter().find(|known| known.name == name) {
+                None => self.named.push(NamedExtent { name, extent, set_by: port }),
+                Some(known) if known.extent == extent => {}
+                Some(known) => {
+                    return Err(format!(
+                        "{:?}: expected {} with {dim} = {} as in {:?}, got {tensor}",
+                        port.name, port.ty, known.extent, known.set_by.name
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+#[cold]
+fn mismatch(port: &Port, data: &Data) -> String {
+    format!("{:?}: expected {}, got {}", port.name, port.ty, data.ty())
+}

@@ -1,0 +1,141 @@
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::record::{Log, Recording};
+use super::{MockNode, RecordedCall};
+use crate::{
+    Call, Data, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Tensor,
+    async_trait,
+};
+
+/// A device that takes any program and does what a test tells it. Clones share the script and the
+/// record of calls.
+///
+/// Unscripted, a node returns its first input as its first output and so on, repeating the last
+/// input as needed. A node without inputs returns the scalar `0.0_f32`.
+#[derive(Clone, Debug, Default)]
+pub struct MockDevice {
+    info: DeviceInfo,
+    uninterruptible: bool,
+    nodes: Arc<Mutex<HashMap<String, MockNode>>>,
+    log: Log,
+    /// Has one weak reference for each live kernel.
+    kernels: Arc<()>,
+}
+
+impl MockDevice {
+    /// A device that takes any number of calls at once.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Takes at most `slots` calls at once.
+    #[must_use]
+    pub fn slots(mut self, slots: usize) -> Self {
+        self.info = self.info.slots(slots);
+        self
+    }
+
+    /// Behaves like an accelerator or a thread: a call that has started keeps its slot and runs to
+    /// its end, even if its run is cancelled.
+    #[must_use]
+    pub fn uninterruptible(mut self) -> Self {
+        self.uninterruptible = true;
+        self
+    }
+
+    /// The script for the nodes called `name`, loaded or not.
+    pub fn node(&self, name: &str) -> MockNode {
+        self.nodes.lock().entry(name.to_owned()).or_default().clone()
+    }
+
+    /// Every call so far, in order of arrival.
+    pub fn calls(&self) -> Vec<RecordedCall> {
+        self.log.lock().clone()
+    }
+
+    /// The node of every call so far, in order of arrival.
+    pub fn called_nodes(&self) -> Vec<String> {
+        self.log.lock().iter().map(|call| call.node.clone()).collect()
+    }
+
+    /// How many kernels are loaded and not yet dropped.
+    pub fn loaded_kernels(&self) -> usize {
+        Arc::weak_count(&self.kernels)
+    }
+}
+
+#[async_trait]
+impl Device for MockDevice {
+    fn info(&self) -> DeviceInfo {
+        self.info.clone()
+    }
+
+    async fn load(
+        &self,
+        program: &Program,
+        context: &LoadContext<'_>,
+    ) -> anyhow::Result<Arc<dyn Kernel>> {
+        let script = self.node(context.node());
+        if let Some(message) = script.take_load_error() {
+            anyhow::bail!(message);
+        }
+        let signature = program.signature();
+        Ok(Arc::new(MockKernel {
+            info: signature.cloned().map_or_else(KernelInfo::new, KernelInfo::from),
+            outputs: signature
+                .map_or(context.output_count(), |signature| signature.outputs().len()),
+            uninterruptible: self.uninterruptible,
+            script,
+            log: self.log.clone(),
+            _counted: Arc::downgrade(&self.kernels),
+        }))
+    }
+}
+
+struct MockKernel {
+    info: KernelInfo,
+    outputs: usize,
+    uninterruptible: bool,
+    script: MockNode,
+    log: Log,
+    _counted: std::sync::Weak<()>,
+}
+
+#[async_trait]
+impl Kernel for MockKernel {
+    fn info(&self) -> &KernelInfo {
+        &self.info
+    }
+
+    async fn call(&self, call: Call) -> anyhow::Result<Reply> {
+        let (recording, act, outputs) =
+            (Recording::start(&self.log, call), self.script.next_call(), self.outputs);
+        let work = async move {
+            let mut recording = recording;
+            let reply = match act.perform(&mut recording.call).await? {
+                Some(reply) => reply,
+                None => echo(&recording.call, outputs)?,
+            };
+            recording.replied = true;
+            Ok(reply)
+        };
+        if !self.uninterruptible {
+            return work.await;
+        }
+        match tokio::spawn(work).await {
+            Ok(reply) => reply,
+            Err(error) => std::panic::resume_unwind(error.try_into_panic()?),
+        }
+    }
+}
+
+fn echo(call: &Call, outputs: usize) -> crate::Result<Reply> {
+    let output = |index: usize| match call.input_count().checked_sub(1) {
+        Some(last) => call.data(index.min(last)).cloned(),
+        None => Ok(Data::from(Tensor::scalar(0.0_f32))),
+    };
+    (0..outputs).map(output).collect()
+}

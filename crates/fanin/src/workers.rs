@@ -1,0 +1,76 @@
+use std::io;
+use std::num::NonZeroUsize;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use fanin_pool::Pool;
+use tokio::sync::Semaphore;
+use tokio_util::task::AbortOnDropHandle;
+use tracing::Span;
+
+use crate::{Call, Error, ErrorKind, Reply};
+
+/// The threads on which a device does its blocking work, from
+/// [`LoadContext::workers`](crate::LoadContext::workers). The executor stops them at shutdown.
+#[derive(Clone, Debug)]
+pub struct Workers(Threads);
+
+#[derive(Clone, Debug)]
+enum Threads {
+    Own(Pool),
+    Tokio(Arc<Semaphore>),
+}
+
+impl Workers {
+    pub(crate) fn start(name: &str, threads: NonZeroUsize) -> io::Result<Self> {
+        Ok(Self(Threads::Own(Pool::builder().name(name).threads(threads).build()?)))
+    }
+
+    pub(crate) fn on_tokio(threads: NonZeroUsize) -> Self {
+        Self(Threads::Tokio(Arc::new(Semaphore::new(threads.get()))))
+    }
+
+    /// Moves `call` to a thread and runs `work` there, unless the run is cancelled first.
+    ///
+    /// # Errors
+    /// What `work` returns, or an [`Error`] if it panics.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, work that has started runs to its end. Until then it keeps its
+    /// inputs and its slot, and shutdown waits for it.
+    pub async fn run(
+        &self,
+        mut call: Call,
+        work: impl FnOnce(&mut Call) -> anyhow::Result<Reply> + Send + 'static,
+    ) -> anyhow::Result<Reply> {
+        // The call ends with the job, so its inputs are freed before any child starts.
+        let job = move || {
+            if call.is_cancelled() {
+                return Err(Error::new(ErrorKind::Cancelled, "the run was cancelled").into());
+            }
+            catch_unwind(AssertUnwindSafe(|| work(&mut call)))
+                .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
+        };
+        match &self.0 {
+            Threads::Own(pool) => pool.spawn(job).await?,
+            Threads::Tokio(threads) => {
+                let thread = threads.clone().acquire_owned().await?;
+                let span = fanin_pool::CarriedSpan::capture(Span::none);
+                let job = tokio::task::spawn_blocking(move || {
+                    let _thread = thread;
+                    match span {
+                        Some(span) => span.in_scope(job),
+                        None => job(),
+                    }
+                });
+                AbortOnDropHandle::new(job).await?
+            }
+        }
+    }
+
+    pub(crate) async fn stop(&self) {
+        if let Threads::Own(pool) = &self.0 {
+            pool.shutdown().await;
+        }
+    }
+}

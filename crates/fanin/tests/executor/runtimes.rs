@@ -1,0 +1,171 @@
+//! One executor under any runtime, under several, and under none.
+
+use std::sync::{Arc, Barrier, LazyLock};
+
+use fanin::test::MockDevice;
+use fanin::{ErrorKind, Executor, Plan, Tensor};
+use tokio::runtime::{Builder, Runtime};
+use tokio::sync::OnceCell;
+
+use crate::support::*;
+
+fn flavours() -> [Runtime; 2] {
+    [Builder::new_current_thread(), Builder::new_multi_thread()]
+        .map(|mut builder| builder.enable_time().build().unwrap())
+}
+
+static EXECUTOR: LazyLock<Executor> = LazyLock::new(|| Executor::builder().build().unwrap());
+
+/// Two siblings that must meet, then a blocking closure.
+async fn use_the_shared_plan() {
+    static PLAN: OnceCell<Plan> = OnceCell::const_new();
+    let load = async || {
+        let graph = from_x_to_y(|graph, x| {
+            let siblings = ["a", "b"].map(|name| {
+                graph.task(name, x, async |x: Tensor, call| {
+                    call.context::<tokio::sync::Barrier>()?.wait().await;
+                    Ok(x)
+                })
+            });
+            graph.blocking("first", siblings, |[first, _], _| Ok(first))
+        });
+        EXECUTOR.load(&graph).await.unwrap()
+    };
+    let plan = PLAN.get_or_init(load).await;
+    for input in 0..50_u8 {
+        let request = x(input.into()).context(tokio::sync::Barrier::new(2));
+        assert_eq!(y(plan.run(request).await), f32::from(input));
+    }
+}
+
+#[tokio::test]
+async fn a_static_executor_on_one_thread() {
+    use_the_shared_plan().await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_static_executor_on_many_threads() {
+    use_the_shared_plan().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_static_executor_under_paused_time() {
+    use_the_shared_plan().await;
+}
+
+#[test]
+fn a_stopped_runtimes_states_are_evicted_and_shutdown_does_not_wait_for_them() {
+    let [home, _] = flavours();
+    let rig = home.block_on(Rig::new(&fork()));
+    for runtime in flavours() {
+        runtime.block_on(async {
+            rig.plan.warm(3).unwrap();
+            rig.assert_healthy().await;
+        });
+        assert_eq!(rig.executor.gauges().idle_states, 3);
+        drop(runtime);
+        assert_eq!(rig.executor.gauges().idle_states, 0);
+    }
+    home.block_on(rig.executor.shutdown());
+    assert_eq!(rig.mock.loaded_kernels(), 0);
+}
+
+#[test]
+fn a_run_whose_runtime_stops_fails_at_once_while_its_thread_works_on() {
+    for doomed in flavours() {
+        let [home, _] = flavours();
+        let (entered, steps) = (fanin::test::Gate::new(), Arc::new(Barrier::new(2)));
+        entered.open();
+        let graph = from_x_to_y(|graph, x| {
+            let (entered, steps) = (entered.clone(), steps.clone());
+            graph.blocking("work", x, move |x: Tensor, _| {
+                futures::FutureExt::now_or_never(entered.pass());
+                steps.wait();
+                Ok(x)
+            })
+        });
+        let rig = home.block_on(Rig::new(&graph));
+        let run = {
+            let _inside = doomed.enter();
+            rig.plan.run(x(1.0).timeout(60_000 * MS))
+        };
+        doomed.block_on(entered.reached(1));
+        drop(doomed);
+
+        assert_eq!(kind(home.block_on(run)), ErrorKind::RuntimeUnavailable);
+        assert_eq!(rig.executor.gauges().calls, 1);
+        steps.wait();
+        home.block_on(rig.executor.shutdown());
+    }
+}
+
+#[test]
+fn a_given_runtime_runs_the_nodes_wherever_runs_start() {
+    let [home, _] = flavours();
+    let chosen = Builder::new_multi_thread().thread_name("chosen").enable_time().build().unwrap();
+    let builder = Executor::builder().runtime(chosen.handle().clone());
+    let rig = home.block_on(Rig::with(builder, MockDevice::new(), &chain(&["a"])));
+    rig.mock.node("a").reply(|call| {
+        assert_eq!(std::thread::current().name(), Some("chosen"));
+        Ok(call.take_input(0)?)
+    });
+    assert_eq!(y(home.block_on(rig.plan.run(x(1.0).timeout(60_000 * MS)))), 1.0);
+
+    drop(chosen);
+    for request in [x(1.0), x(1.0).timeout(60_000 * MS)] {
+        assert_eq!(kind(home.block_on(rig.plan.run(request))), ErrorKind::RuntimeUnavailable);
+    }
+    home.block_on(rig.executor.shutdown());
+}
+
+#[test]
+fn a_missing_runtime_or_timer_is_an_error() {
+    let no_timers = Builder::new_current_thread().build().unwrap();
+    let rig = no_timers.block_on(Rig::new(&chain(&["a"])));
+    let outside = no_timers.block_on(rig.plan.run(x(1.0))).unwrap_err();
+    assert!(outside.to_string().starts_with("there is no Tokio runtime here"), "{outside}");
+
+    no_timers.block_on(async {
+        let message = "a deadline needs a Tokio runtime with timers enabled";
+        assert_error(
+            rig.plan.run(x(1.0).timeout(MS)).await,
+            ErrorKind::RuntimeUnavailable,
+            message,
+        );
+        rig.assert_healthy().await;
+    });
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_spawn_blocking_a_paused_clock_waits_for_blocking_closures() {
+    let graph = from_x_to_y(|graph, x| {
+        graph.blocking("work", x, |x: Tensor, call| {
+            // Outlasts the deadline in real time, which the paused clock must not notice.
+            while std::time::Instant::now() < call.deadline().unwrap().into_std() + MS {
+                std::thread::yield_now();
+            }
+            assert!(!call.is_cancelled());
+            Ok(x)
+        })
+    });
+    let builder = Executor::builder().threads(2).use_spawn_blocking(true);
+    let rig = Rig::with(builder, MockDevice::new(), &graph).await;
+    let start = tokio::time::Instant::now();
+    let runs = (0..8).map(|_| rig.plan.run(x(1.0).timeout(5 * MS)));
+    futures::future::try_join_all(runs).await.unwrap();
+    assert!(start.elapsed().is_zero());
+}
+
+#[test]
+fn handles_and_futures_cross_threads() {
+    fn shared<T: Send + Sync + 'static>() {}
+    fn spawnable(_: impl Future + Send) {}
+    shared::<(Executor, Plan, fanin::Graph, fanin::Request, fanin::Run, fanin::Outputs)>();
+    shared::<(fanin::Call, fanin::Reply, fanin::Error, fanin::Value<std::rc::Rc<u8>>)>();
+    spawnable(async {
+        let plan = EXECUTOR.load(&fork()).await.unwrap();
+        EXECUTOR.unload(&plan).await;
+        _ = EXECUTOR.shutdown_timeout(MS).await;
+        EXECUTOR.shutdown().await;
+    });
+}

@@ -1,0 +1,101 @@
+//! What runs allocate and keep, under a counting allocator.
+//!
+//! The counts are process-wide, so this file has one test.
+
+use std::alloc::System;
+
+use fanin::{Call, Executor, Graph, Plan, Program, Request, Spec, Tensor, Value};
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+/// Layers of `width` nodes that each read the whole layer before.
+async fn layers(executor: &Executor, depth: usize, width: usize) -> (Plan, Value) {
+    let mut graph = Graph::builder("layers");
+    let x = graph.input("x", Spec::f32().dim("n"));
+    let forward = Program::task(async |mut call: Call| Ok(call.take_input(0)?));
+    let mut layer = vec![x];
+    for level in 0..depth {
+        let width = if level + 1 == depth { 1 } else { width };
+        let node = |index| {
+            graph.node(format!("{level}/{index}"), forward.clone()).inputs(layer.clone()).output()
+        };
+        layer = (0..width).map(node).collect();
+    }
+    graph.output("y", layer[0]);
+    (executor.load(&graph.build().unwrap()).await.unwrap(), x)
+}
+
+fn live_bytes(region: &Region<'_, System>) -> isize {
+    let change = region.change();
+    change.bytes_allocated as isize - change.bytes_deallocated as isize
+}
+
+async fn a_node_takes_at_most_three_allocations(executor: &Executor, input: &Tensor) {
+    const RUNS: usize = 100;
+    // A chain, a diamond, a fan and a mesh. The count includes each run's own allocations, and the
+    // kernel's boxed future.
+    for (depth, width) in [(16, 1), (2, 3), (2, 64), (8, 4)] {
+        let (plan, x) = layers(executor, depth, width).await;
+        plan.run(Request::new().input(x, input.clone())).await.unwrap();
+        let region = Region::new(ALLOCATOR);
+        for _ in 0..RUNS {
+            plan.run(Request::new().input(x, input.clone())).await.unwrap();
+        }
+        let allocations = region.change().allocations + region.change().reallocations;
+        let per_node = allocations as f64 / (RUNS * ((depth - 1) * width + 1)) as f64;
+        assert!(per_node <= 3.0, "{per_node} allocations a node in {depth} layers of {width}");
+        executor.unload(&plan).await;
+    }
+}
+
+async fn memory_and_tasks_return_to_their_warm_level(executor: &Executor, input: &Tensor) {
+    let (plan, x) = layers(executor, 2, 2).await;
+    // Bursts above the cap on idle states, with a third of the runs abandoned.
+    let traffic = async |bursts| {
+        for _ in 0..bursts {
+            let runs: Vec<_> =
+                (0..30).map(|_| plan.run(Request::new().input(x, input.clone()))).collect();
+            let kept: Vec<_> =
+                runs.into_iter().enumerate().filter(|(index, _)| index % 3 != 0).collect();
+            for (_, run) in kept {
+                run.await.unwrap();
+            }
+        }
+        executor.gauges().idle_states
+    };
+    let settled_tasks = async || {
+        plan.warm(8).unwrap();
+        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        tokio::runtime::Handle::current().metrics().num_alive_tasks()
+    };
+    traffic(10).await;
+    assert!(settled_tasks().await <= 8 * 3);
+    let region = Region::new(ALLOCATOR);
+    assert_eq!(traffic(1000).await, 8);
+    assert!(settled_tasks().await <= 8 * 3);
+    assert!(live_bytes(&region) < 32 << 10, "{} bytes more after 30,000 runs", live_bytes(&region));
+    executor.unload(&plan).await;
+}
+
+async fn memory_is_linear_in_graph_size(executor: &Executor, input: &Tensor) {
+    let mut per_node = Vec::new();
+    for nodes in [1000, 100_000] {
+        let region = Region::new(ALLOCATOR);
+        let (plan, x) = layers(executor, nodes, 1).await;
+        plan.run(Request::new().input(x, input.clone())).await.unwrap();
+        per_node.push(live_bytes(&region) / nodes as isize);
+        executor.unload(&plan).await;
+    }
+    assert!(per_node[1] < per_node[0] * 5 / 4, "bytes a node: {per_node:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn runs_allocate_little_and_keep_nothing() {
+    let executor = Executor::builder().max_idle_states(8).build().unwrap();
+    let input = Tensor::from([1.0_f32; 4]);
+    a_node_takes_at_most_three_allocations(&executor, &input).await;
+    memory_and_tasks_return_to_their_warm_level(&executor, &input).await;
+    memory_is_linear_in_graph_size(&executor, &input).await;
+}
