@@ -1,0 +1,31 @@
+//! Run ONNX models as nodes of a fanin graph.
+//!
+//! ```no_run
+//! use fanin::{Executor, Graph, Request, Spec};
+//!
+//! # async fn classify(pixels: fanin::Tensor) -> anyhow::Result<()> {
+//! let mut graph = Graph::builder("classify");
+//! let image = graph.input("image", Spec::f32());
+//! let scores = graph.node("model", fanin_onnx::file("model.onnx")).on("onnx").input(image).output();
+//! graph.output("scores", scores);
+//!
+//! let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;
+//! let plan = executor.load(&graph.build()?).await?;
+//! let outputs = plan.run(Request::new().input(image, pixels)).await?;
+//! # Ok(()) }
+//! ```
+//!
+//! # Features
+//! `test-util` adds the module `fanin_onnx::test`, which builds small models.
+
+#![forbid(unsafe_code)]
+
+mod embedded;
+mod model;
+mod proto;
+mod signature;
+#[cfg(feature = "test-util")]
+pub mod test;
+
+pub use embedded::Embedded;
+pub use model::{file, graph, read_signature};
