@@ -1,0 +1,106 @@
+//! NumPy's `.npy` files and `.npz` archives. All of these functions block.
+//!
+//! Every fanin element type but `bf16`, which NumPy lacks, is read and written. Files may have
+//! either byte order and either axis order. Pickled and structured arrays are refused.
+
+mod decode;
+mod encode;
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use fanin::Tensor;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+/// Reads a `.npy` file.
+///
+/// # Errors
+/// If it cannot be read or holds no array that a tensor can be. The error names the file.
+pub fn read(path: impl AsRef<Path>) -> anyhow::Result<Tensor> {
+    let path = path.as_ref();
+    let read = || decode::array(BufReader::new(File::open(path)?));
+    read().with_context(|| format!("cannot read {} as a .npy file", path.display()))
+}
+
+/// Reads each array of a `.npz` archive, with its name, in order.
+///
+/// # Errors
+/// As [`read`]. The error names the array too.
+pub fn read_archive(path: impl AsRef<Path>) -> anyhow::Result<Vec<(String, Tensor)>> {
+    let path = path.as_ref();
+    let read = || {
+        let mut archive = ZipArchive::new(BufReader::new(File::open(path)?))?;
+        let mut arrays = Vec::new();
+        for index in 0..archive.len() {
+            let entry = archive.by_index(index)?;
+            let name = entry.name()?;
+            let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
+            let array =
+                checked_array(BufReader::new(entry)).with_context(|| format!("array {name:?}"))?;
+            arrays.push((name, array));
+        }
+        anyhow::Ok(arrays)
+    };
+    read().with_context(|| format!("cannot read {} as a .npz archive", path.display()))
+}
+
+/// An entry's checksum is compared only when it is read to its end.
+fn checked_array(mut entry: impl io::Read) -> anyhow::Result<Tensor> {
+    let array = decode::array(&mut entry)?;
+    io::copy(&mut entry, &mut io::sink())?;
+    Ok(array)
+}
+
+/// Writes a `.npy` file. It appears whole or not at all.
+///
+/// # Errors
+/// If the file cannot be written, or NumPy cannot hold the tensor.
+pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> anyhow::Result<()> {
+    replace(path.as_ref(), |file| encode::array(file, tensor))
+}
+
+/// Writes a `.npz` archive with one array for each name. It appears whole or not at all.
+///
+/// # Errors
+/// As [`write()`], or if a name is repeated or holds a NUL.
+pub fn write_archive<'a>(
+    path: impl AsRef<Path>,
+    arrays: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
+) -> anyhow::Result<()> {
+    replace(path.as_ref(), |file| {
+        let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
+        let mut archive = ZipWriter::new(file);
+        let mut names = HashSet::new();
+        for (name, tensor) in arrays {
+            ensure!(names.insert(name), "two arrays are named {name:?}");
+            ensure!(!name.contains('\0'), "NumPy would cut the name {name:?} short");
+            archive.start_file(format!("{name}.npy"), options.large_file(true))?;
+            encode::array(&mut archive, tensor).with_context(|| format!("array {name:?}"))?;
+        }
+        archive.finish()?;
+        Ok(())
+    })
+}
+
+/// Writes beside `path`, then renames.
+fn replace(path: &Path, fill: impl FnOnce(&mut File) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    let write = || {
+        // The rename must replace the file that a link points to, and never a device or a pipe.
+        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
+        ensure!(target.is_file() || !target.exists(), "it is not a regular file");
+        let folder = target.parent().context("it is not a regular file")?;
+        let mut draft =
+            tempfile::Builder::new().make_in(folder, |draft| File::create_new(draft))?;
+        if let Ok(old) = target.metadata() {
+            draft.as_file().set_permissions(old.permissions())?;
+        }
+        fill(draft.as_file_mut())?;
+        draft.persist(target)?;
+        Ok(())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
