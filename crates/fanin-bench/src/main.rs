@@ -1,0 +1,52 @@
+//! Benchmarks of fanin beside its peers. `docs/performance.md` has the method and the figures.
+
+mod dag;
+mod measure;
+mod model;
+mod peer;
+mod report;
+mod scale;
+
+use clap::{Parser, Subcommand};
+
+#[cfg(feature = "mimalloc")]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Time fanin beside its peers, interleaved in one process.
+#[derive(Parser)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    options: measure::Options,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// The cost of scheduling a node, in five graph shapes.
+    Dag {
+        /// Give every run a deadline that it never reaches.
+        #[arg(long)]
+        deadlines: bool,
+    },
+    /// MiniLM through fanin, beside calling its engine directly.
+    Model {
+        /// The ONNX file, in place of the download.
+        #[arg(long, value_name = "FILE")]
+        model: Option<std::path::PathBuf>,
+    },
+    /// Load and run time for each node, from 1,000 to 100,000 nodes.
+    Scale,
+}
+
+fn main() -> anyhow::Result<()> {
+    let Cli { command, options } = Cli::parse();
+    let mut bench = measure::Bench::new(options)?;
+    match command {
+        Command::Dag { deadlines } => dag::run(&mut bench, deadlines)?,
+        Command::Model { model } => model::run(&mut bench, model)?,
+        Command::Scale => scale::run(&mut bench)?,
+    }
+    bench.finish()
+}
