@@ -1,0 +1,87 @@
+//! Semantic search: embeds each line of a file as its own run, and prints the closest to a query.
+//!
+//!     cargo run --release --example search -- "how do I cancel a run?"
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use clap::Parser;
+use fanin::{Executor, Plan, Request, Tensor};
+use fanin_examples::minilm::MiniLm;
+use futures::{StreamExt, TryStreamExt, stream};
+
+/// Enough runs to keep every core busy, and few enough that a large file takes little memory.
+const IN_FLIGHT: usize = 256;
+
+/// Print the lines of a text file that are closest in meaning to a query.
+#[derive(Parser)]
+struct Args {
+    /// What to look for.
+    query: String,
+    /// A UTF-8 text file, in place of the built-in notes on fanin.
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// A folder with tokenizer.json and model.onnx, in place of the download.
+    #[arg(long, value_name = "DIR")]
+    model: Option<PathBuf>,
+    /// How many lines to print.
+    #[arg(long, default_value_t = 3)]
+    top: usize,
+}
+
+#[tokio::main]
+async fn main() -> ExitCode {
+    let Err(error) = search(Args::parse()).await else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
+}
+
+async fn search(args: Args) -> anyhow::Result<()> {
+    let text = match &args.file {
+        Some(path) => std::fs::read_to_string(path)
+            .with_context(|| format!("cannot read {}", path.display()))?,
+        None => include_str!("data/notes.txt").to_owned(),
+    };
+    let lines = lines(&text);
+    ensure!(!lines.is_empty(), "{} has no text", args.file.unwrap_or_default().display());
+
+    let minilm = match &args.model {
+        Some(folder) => MiniLm::in_folder(folder)?,
+        None => MiniLm::download().await?,
+    };
+    let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;
+    let plan = executor.load(&minilm.graph()?).await?;
+
+    let query = embed(&plan, &args.query).await?;
+    let score = async |line| {
+        // Both have unit length, so this is the cosine of their angle.
+        let cosine: f32 = embed(&plan, line).await?.iter().zip(&query).map(|(a, b)| a * b).sum();
+        anyhow::Ok((cosine, line))
+    };
+    let mut matches: Vec<_> =
+        stream::iter(lines).map(score).buffered(IN_FLIGHT).try_collect().await?;
+    executor.shutdown().await;
+
+    matches.sort_by(|a, b| b.0.total_cmp(&a.0));
+    for (cosine, line) in matches.iter().take(args.top) {
+        writeln!(std::io::stdout(), "{cosine:.3}  {line}")?;
+    }
+    Ok(())
+}
+
+async fn embed(plan: &Plan, text: &str) -> anyhow::Result<Vec<f32>> {
+    let mut outputs = plan.run(Request::new().input("text", [text])).await?;
+    Ok(outputs.take::<Tensor>("embedding")?.into_vec()?)
+}
+
+fn lines(text: &str) -> Vec<&str> {
+    let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']);
+    lines.map(str::trim).filter(|line| !line.is_empty()).collect()
+}
+
+#[test]
+fn a_byte_order_mark_blank_lines_and_line_endings_make_no_difference() {
+    assert_eq!(lines("\u{feff}one\r\n\r\n two \rthree\n"), ["one", "two", "three"]);
+}
