@@ -100,11 +100,13 @@ impl Spec {
     }
 
     /// The axes, if a rank is required.
+    #[inline]
     pub fn dims(&self) -> Option<&[Dim]> {
         self.dims.as_deref()
     }
 
     /// Whether `tensor` has the type, the rank and the fixed extents. Names are not compared.
+    #[inline]
     pub fn admits(&self, tensor: &Tensor) -> bool {
         self.dtype.is_none_or(|dtype| dtype == tensor.dtype())
             && self.dims().is_none_or(|dims| {

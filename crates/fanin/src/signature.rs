@@ -28,6 +28,17 @@ impl Port {
     pub fn ty(&self) -> &Type {
         &self.ty
     }
+
+    /// On a mismatch, gives the port's name, what was expected and what came.
+    #[inline]
+    pub(crate) fn check(&self, data: &Data) -> Result<(), String> {
+        if self.ty.admits(data) { Ok(()) } else { Err(self.mismatch(data)) }
+    }
+
+    #[cold]
+    fn mismatch(&self, data: &Data) -> String {
+        format!("{:?}: expected {}, got {}", self.name, self.ty, data.ty())
+    }
 }
 
 /// A kernel's inputs and outputs, in order.
@@ -92,12 +103,10 @@ struct NamedExtent<'a> {
 }
 
 impl<'a> Checker<'a> {
-    /// On a mismatch, gives the port's name, what was expected and what came.
+    /// As [`Port::check`], and the named dimensions must agree with those seen so far.
     #[inline]
     pub(crate) fn check(&mut self, port: &'a Port, data: &Data) -> Result<(), String> {
-        if !port.ty.admits(data) {
-            return Err(mismatch(port, data));
-        }
+        port.check(data)?;
         match port.ty.spec().and_then(|spec| spec.dims()).zip(data.get::<Tensor>()) {
             Some((dims, tensor)) => self.check_names(port, dims, tensor),
             None => Ok(()),
@@ -125,9 +134,4 @@ impl<'a> Checker<'a> {
         }
         Ok(())
     }
-}
-
-#[cold]
-fn mismatch(port: &Port, data: &Data) -> String {
-    format!("{:?}: expected {}, got {}", port.name, port.ty, data.ty())
 }

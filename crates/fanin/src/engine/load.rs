@@ -19,6 +19,8 @@ use crate::{Error, ErrorKind, Graph, Kernel, LoadContext, Port, Result, Signatur
 type ByPort = SmallVec<[Option<ValueId>; 1]>;
 
 /// What a `Plan` points to.
+// Aligned, to keep the reference count, which every run writes, off the lines that every node reads.
+#[repr(align(128))]
 pub(crate) struct Loaded {
     // First, so that the kernels are dropped before the devices.
     pub(crate) states: StatePool,
@@ -36,13 +38,13 @@ pub(super) struct Wiring {
     /// `None` for an output that the graph does not use.
     pub(super) outputs: ByPort,
     pub(super) done: Option<ValueId>,
-    pub(super) signature: Option<Box<Signature>>,
 }
 
 /// A kernel and the queue before its device. Only states hold these, so unloading frees them.
 pub(super) struct Placed {
     pub(super) kernel: Arc<dyn Kernel>,
     pub(super) queue: Option<Arc<Semaphore>>,
+    pub(super) signature: Option<Box<Signature>>,
 }
 
 pub(crate) async fn load(executor: &Arc<Shared>, graph: &Graph) -> Result<Loaded> {
@@ -61,8 +63,9 @@ pub(crate) async fn load(executor: &Arc<Shared>, graph: &Graph) -> Result<Loaded
         let loading = async {
             let kernel = device.device.load(&node.program, &context).await;
             let kernel = kernel.map_err(|cause| Error::from_cause(ErrorKind::LoadFailed, cause))?;
-            wiring.push(wire(node, kernel.info().signature(), &mut ports)?);
-            kernels.push(Placed { kernel, queue: device.queue.clone() });
+            let signature = kernel.info().signature().cloned().map(Box::new);
+            wiring.push(wire(node, signature.as_deref(), &mut ports)?);
+            kernels.push(Placed { kernel, queue: device.queue.clone(), signature });
             Ok(())
         };
         let loaded = AssertUnwindSafe(loading).catch_unwind().await;
@@ -112,7 +115,7 @@ fn wire(node: &Node, signature: Option<&Signature>, ports: &mut [Port]) -> Resul
         ),
     };
     let done = if let NodeOutputs::Done(value) = node.outputs { Some(value) } else { None };
-    Ok(Wiring { inputs, outputs, done, signature: signature.cloned().map(Box::new) })
+    Ok(Wiring { inputs, outputs, done })
 }
 
 fn wire_inputs(node: &Node, declared: &[Port], ports: &[Port]) -> Result<SmallVec<[ValueId; 2]>> {

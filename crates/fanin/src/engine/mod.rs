@@ -19,6 +19,8 @@ mod schedule;
 mod start;
 mod state;
 mod state_pool;
+mod step;
+mod wait;
 
 pub(crate) use lease::Lease;
 pub(crate) use load::{Loaded, load};

@@ -13,6 +13,8 @@ use crate::graph::{NodeId, Origin, ValueId};
 /// a cap they could fill memory.
 const CACHED: usize = 64;
 
+// Aligned for the same reason as `Loaded`.
+#[repr(align(128))]
 pub(crate) struct Schedule {
     pub(crate) graph: Graph,
     /// The values to return, sorted.

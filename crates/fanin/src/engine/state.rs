@@ -59,7 +59,8 @@ impl State {
     #[cold]
     pub(super) fn spawn(&self, node: NodeId) -> oneshot::Sender<Wake> {
         let (sender, receiver) = oneshot::channel();
-        let task = node::serve(node, receiver, Sentinel(Some(self.vitals.clone())));
+        let task =
+            node::serve(node, receiver, self.kernels.clone(), Sentinel(Some(self.vitals.clone())));
         self.tasks.lock().spawn_on(task, &self.runtime);
         sender
     }

@@ -33,6 +33,7 @@ impl Closed {
 
 /// A cache, never a limit. States are only ever dropped outside its lock, since that runs
 /// kernels' destructors and can come back here to evict.
+#[repr(align(128))]
 pub(crate) struct StatePool {
     inner: Mutex<Inner>,
     tracker: TaskTracker,

@@ -50,12 +50,12 @@ async fn two_hundred_stacked_diamonds_load() {
 
 #[tokio::test]
 async fn a_long_fused_chain_lets_other_tasks_run() {
-    let names: Vec<_> = (0..5000).map(|n| n.to_string()).collect();
+    let names: Vec<_> = (0..20_000).map(|n| n.to_string()).collect();
     let graph = chain(&names.iter().map(String::as_str).collect::<Vec<_>>());
     let rig = Rig::with(Executor::builder().fuse_chains(true), MockDevice::new(), &graph).await;
     let run = rig.plan.run(x(1.0));
     let mock = rig.mock.clone();
     let seen = tokio::spawn(async move { mock.called_nodes().len() }).await.unwrap();
-    assert!((1..5000).contains(&seen), "{seen}");
+    assert!((1..20_000).contains(&seen), "{seen}");
     assert_eq!(y(run.await), 1.0);
 }
