@@ -2,16 +2,13 @@ use std::any::type_name;
 use std::fmt;
 use std::sync::Arc;
 
-use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::engine::Lease;
 use crate::error::error;
 use crate::graph::NodeId;
+use crate::input_list::InputList;
 use crate::{CancellationToken, DType, Data, Error, Result, RunId, Tensor, TensorMut, Type};
-
-/// A node's inputs. One is `None` before it arrives and after it is taken.
-pub(crate) type InputList = SmallVec<[Option<Data>; 2]>;
 
 /// One node's work for one run: its inputs, and its view of the run.
 ///

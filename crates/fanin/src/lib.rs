@@ -37,6 +37,7 @@ mod error;
 mod executor;
 pub mod graph;
 mod host;
+mod input_list;
 mod outputs;
 mod plan;
 mod program;

@@ -1,10 +1,15 @@
-use smallvec::SmallVec;
-
 use crate::{Data, Tensor, TensorMut};
 
 /// A kernel's outputs, in order. Made from one tensor, an array or `Vec` of them, or `()`.
-#[derive(Debug, Default)]
-pub struct Reply(pub(crate) SmallVec<[Data; 2]>);
+#[derive(Debug)]
+pub struct Reply(pub(crate) Replied);
+
+/// Not a `SmallVec`, whose moves cost more than the rest of a fused node.
+#[derive(Debug)]
+pub(crate) enum Replied {
+    One(Data),
+    Other(Vec<Data>),
+}
 
 impl Reply {
     /// One output of any type.
@@ -12,14 +17,20 @@ impl Reply {
     pub fn value<T: Send + Sync + 'static>(value: T) -> Self {
         Data::new(value).into()
     }
+
+    #[inline]
+    pub(crate) fn as_slice(&self) -> &[Data] {
+        match &self.0 {
+            Replied::One(data) => std::slice::from_ref(data),
+            Replied::Other(list) => list,
+        }
+    }
 }
 
 impl From<Data> for Reply {
     #[inline]
     fn from(data: Data) -> Self {
-        let mut outputs = SmallVec::new();
-        outputs.push(data);
-        Self(outputs)
+        Self(Replied::One(data))
     }
 }
 
@@ -38,7 +49,7 @@ impl From<TensorMut> for Reply {
 
 impl From<()> for Reply {
     fn from((): ()) -> Self {
-        Self::default()
+        Self(Replied::Other(Vec::new()))
     }
 }
 
@@ -56,6 +67,6 @@ impl<T: Into<Data>> From<Vec<T>> for Reply {
 
 impl<T: Into<Data>> FromIterator<T> for Reply {
     fn from_iter<I: IntoIterator<Item = T>>(outputs: I) -> Self {
-        Self(outputs.into_iter().map(Into::into).collect())
+        Self(Replied::Other(outputs.into_iter().map(Into::into).collect()))
     }
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::node::Wake;
-use crate::call::InputList;
+use crate::input_list::InputList;
 
 #[derive(Default)]
 pub(crate) struct Mailbox {

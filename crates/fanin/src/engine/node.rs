@@ -17,8 +17,8 @@ use super::route::Next;
 use super::state::Sentinel;
 use super::wait::{self, Stage};
 use super::{Lease, step};
-use crate::call::InputList;
 use crate::graph::NodeId;
+use crate::input_list::InputList;
 use crate::{Call, Error, Result};
 
 /// A fused chain goes through `wait` after this many nodes, which lets other tasks run now and then.
@@ -53,13 +53,16 @@ pub(super) async fn serve(
                     },
                 };
                 if let Some((node, stage)) = run_chain(&lease, &kernels, node, inputs, cx) {
-                    return Poll::Ready(Some((lease, node, stage)));
+                    let placed = &kernels[node];
+                    return Poll::Ready(Some(Box::pin(async move {
+                        let next = wait::finish(&lease, placed, node, stage).await;
+                        next.map(|(node, inputs)| (lease, node, inputs))
+                    })));
                 }
             }
         });
-        let Some((lease, node, stage)) = until_a_wait.await else { break };
-        let next = wait::finish(&lease, &kernels[node], node, stage).await;
-        resumed = next.map(|(node, inputs)| (lease, node, inputs));
+        let Some(rest) = until_a_wait.await else { break };
+        resumed = rest.await;
     }
     sentinel.stand_down();
 }
@@ -93,7 +96,8 @@ fn run_chain<'k>(
                 return Ok(Some(Stage::Called(call, checker)));
             };
             drop(call);
-            let reply = step::check_reply(lease, placed, node, reply, &mut checker)?;
+            let reply = reply.map_err(step::kernel_failed)?;
+            step::check_reply(lease, placed, node, &reply, &mut checker)?;
             step::feed_children(lease, node, reply, &mut next);
         }
         Ok(None)

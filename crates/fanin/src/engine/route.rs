@@ -9,8 +9,8 @@ use super::Lease;
 use super::mailbox::Inbox;
 use super::node::Wake;
 use super::schedule::Route;
-use crate::call::InputList;
 use crate::graph::{NodeId, ValueId};
+use crate::input_list::InputList;
 use crate::{Data, Error};
 
 /// A fused node that is ready, for its parent's task to run next.
@@ -27,7 +27,7 @@ pub(super) fn deliver(lease: &Arc<Lease>, value: ValueId, data: Data, mut next: 
 }
 
 pub(super) fn start_root(lease: &Arc<Lease>, node: NodeId) {
-    wake(lease, node, lease.state().mailbox(node).inbox.lock(), InputList::new());
+    wake(lease, node, lease.state().mailbox(node).inbox.lock(), InputList::Zero);
 }
 
 #[inline]
@@ -49,10 +49,7 @@ fn arrive(lease: &Arc<Lease>, node: NodeId, input: Option<(usize, Data)>, next: 
     let mailbox = lease.state().mailbox(node);
 
     if step.edges == 1 {
-        let mut inputs = InputList::new();
-        if let Some((_, data)) = input {
-            inputs.push(Some(data));
-        }
+        let inputs = input.map_or(InputList::Zero, |(_, data)| InputList::One([Some(data)]));
         return match next {
             Some(next) => *next = Some((node, inputs)),
             None => wake(lease, node, mailbox.inbox.lock(), inputs),
@@ -62,7 +59,7 @@ fn arrive(lease: &Arc<Lease>, node: NodeId, input: Option<(usize, Data)>, next: 
     let mut inbox = mailbox.inbox.lock();
     if let Some((index, data)) = input {
         if inbox.inputs.is_empty() {
-            inbox.inputs.resize(step.inputs, None);
+            inbox.inputs = InputList::awaiting(step.inputs);
         }
         inbox.inputs[index] = Some(data);
     }

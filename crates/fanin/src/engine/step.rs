@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::Lease;
 use super::load::Placed;
 use super::route::{self, Next};
-use crate::call::InputList;
 use crate::error::error;
-use crate::graph::NodeId;
+use crate::graph::{NodeId, ValueId};
+use crate::input_list::InputList;
+use crate::reply::Replied;
 use crate::signature::Checker;
 use crate::{Data, Error, ErrorKind, Reply, Result};
 
@@ -30,19 +31,18 @@ pub(super) fn check_reply<'k>(
     lease: &Lease,
     placed: &'k Placed,
     node: NodeId,
-    reply: anyhow::Result<Reply>,
+    reply: &Reply,
     checker: &mut Checker<'k>,
-) -> Result<Reply> {
-    let reply = reply.map_err(|cause| Error::from_cause(ErrorKind::KernelFailed, cause))?;
+) -> Result<()> {
     let wiring = &lease.plan.wiring[node];
     if wiring.done.is_some() && placed.signature.is_none() {
-        return Ok(reply);
+        return Ok(());
     }
-    let (expected, got) = (wiring.outputs.len(), reply.0.len());
+    let (expected, got) = (wiring.outputs.len(), reply.as_slice().len());
     if expected != got {
         return Err(error!(InvalidReply, "expected {expected} outputs from the kernel, got {got}"));
     }
-    for (index, data) in reply.0.iter().enumerate() {
+    for (index, data) in reply.as_slice().iter().enumerate() {
         let checked = match (&placed.signature, wiring.outputs[index]) {
             (Some(signature), _) => checker.check(&signature.outputs()[index], data),
             (None, Some(value)) => lease.plan.ports[value].check(data),
@@ -50,7 +50,7 @@ pub(super) fn check_reply<'k>(
         };
         checked.map_err(|wrong| error!(InvalidReply, "output {wrong}"))?;
     }
-    Ok(reply)
+    Ok(())
 }
 
 #[inline]
@@ -59,14 +59,23 @@ pub(super) fn feed_children(lease: &Arc<Lease>, node: NodeId, reply: Reply, next
         return;
     }
     let wiring = &lease.plan.wiring[node];
-    for (value, data) in wiring.outputs.iter().zip(reply.0) {
+    let mut deliver = |value: Option<ValueId>, data| {
         if let Some(value) = value.filter(|&value| !lease.schedule.is_supplied(value)) {
             route::deliver(lease, value, data, Some(next));
         }
+    };
+    let mut values = wiring.outputs.iter().copied();
+    match reply.0 {
+        Replied::One(data) => deliver(values.next().flatten(), data),
+        Replied::Other(list) => values.zip(list).for_each(|(value, data)| deliver(value, data)),
     }
     if let Some(done) = wiring.done {
         route::deliver(lease, done, Data::new(()), Some(next));
     }
+}
+
+pub(super) fn kernel_failed(cause: anyhow::Error) -> Error {
+    Error::from_cause(ErrorKind::KernelFailed, cause)
 }
 
 #[cold]

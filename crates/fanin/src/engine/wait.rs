@@ -17,8 +17,8 @@ use super::load::Placed;
 use super::mailbox::SlotShare;
 use super::route::Next;
 use super::{Lease, step};
-use crate::call::InputList;
 use crate::graph::NodeId;
+use crate::input_list::InputList;
 use crate::signature::Checker;
 use crate::{Call, Error, Reply, Result};
 
@@ -112,7 +112,8 @@ async fn call<'a, 'k>(
         return Ok(None);
     };
 
-    let reply = step::check_reply(lease, placed, node, reply, &mut checker)?;
+    let reply = reply.map_err(step::kernel_failed)?;
+    step::check_reply(lease, placed, node, &reply, &mut checker)?;
     *slot = None;
     let mut next = None;
     step::feed_children(lease, node, reply, &mut next);
