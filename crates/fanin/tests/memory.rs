@@ -4,22 +4,35 @@
 
 use std::alloc::System;
 
-use fanin::{Call, Executor, Graph, Plan, Program, Request, Spec, Tensor, Value};
+use fanin::{Call, Executor, Graph, Host, Plan, Program, Request, Spec, Tensor, Value};
 use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+
+const MS: std::time::Duration = std::time::Duration::from_millis(1);
 
 #[global_allocator]
 static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
-/// Layers of `width` nodes that each read the whole layer before.
-async fn layers(executor: &Executor, depth: usize, width: usize) -> (Plan, Value) {
+/// Layers of `width` nodes that each read the whole layer before. If they wait, it is for a
+/// slot and then for a timer.
+async fn layers(executor: &Executor, depth: usize, width: usize, waits: bool) -> (Plan, Value) {
     let mut graph = Graph::builder("layers");
     let x = graph.input("x", Spec::f32().dim("n"));
-    let forward = Program::task(async |mut call: Call| Ok(call.take_input(0)?));
+    let forward = Program::task(async move |mut call: Call| {
+        if waits {
+            tokio::time::sleep(MS).await;
+        }
+        Ok(call.take_input(0)?)
+    });
+    let device = if waits { "narrow" } else { "async" };
     let mut layer = vec![x];
     for level in 0..depth {
         let width = if level + 1 == depth { 1 } else { width };
         let node = |index| {
-            graph.node(format!("{level}/{index}"), forward.clone()).inputs(layer.clone()).output()
+            graph
+                .node(format!("{level}/{index}"), forward.clone())
+                .on(device)
+                .inputs(layer.clone())
+                .output()
         };
         layer = (0..width).map(node).collect();
     }
@@ -36,8 +49,11 @@ async fn a_node_takes_at_most_three_allocations(executor: &Executor, input: &Ten
     const RUNS: usize = 100;
     // A chain, a diamond, a fan and a mesh. The count includes each run's own allocations, and the
     // kernel's boxed future.
-    for (depth, width) in [(16, 1), (2, 3), (2, 64), (8, 4)] {
-        let (plan, x) = layers(executor, depth, width).await;
+    let shapes = [(16, 1), (2, 3), (2, 64), (8, 2), (8, 4)];
+    for ((depth, width), waits) in
+        shapes.into_iter().flat_map(|shape| [(shape, false), (shape, true)])
+    {
+        let (plan, x) = layers(executor, depth, width, waits).await;
         plan.run(Request::new().input(x, input.clone())).await.unwrap();
         let region = Region::new(ALLOCATOR);
         for _ in 0..RUNS {
@@ -45,13 +61,14 @@ async fn a_node_takes_at_most_three_allocations(executor: &Executor, input: &Ten
         }
         let allocations = region.change().allocations + region.change().reallocations;
         let per_node = allocations as f64 / (RUNS * ((depth - 1) * width + 1)) as f64;
-        assert!(per_node <= 3.0, "{per_node} allocations a node in {depth} layers of {width}");
+        println!("{per_node:.2} allocations a node in {depth} layers of {width}, waiting: {waits}");
+        assert!(per_node <= 3.0);
         executor.unload(&plan).await;
     }
 }
 
 async fn memory_and_tasks_return_to_their_warm_level(executor: &Executor, input: &Tensor) {
-    let (plan, x) = layers(executor, 2, 2).await;
+    let (plan, x) = layers(executor, 2, 2, false).await;
     // Bursts above the cap on idle states, with a third of the runs abandoned.
     let traffic = async |bursts| {
         for _ in 0..bursts {
@@ -67,7 +84,7 @@ async fn memory_and_tasks_return_to_their_warm_level(executor: &Executor, input:
     };
     let settled_tasks = async || {
         plan.warm(8).unwrap();
-        tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        tokio::time::sleep(MS).await;
         tokio::runtime::Handle::current().metrics().num_alive_tasks()
     };
     traffic(10).await;
@@ -83,17 +100,22 @@ async fn memory_is_linear_in_graph_size(executor: &Executor, input: &Tensor) {
     let mut per_node = Vec::new();
     for nodes in [1000, 100_000] {
         let region = Region::new(ALLOCATOR);
-        let (plan, x) = layers(executor, nodes, 1).await;
+        let (plan, x) = layers(executor, nodes, 1, false).await;
         plan.run(Request::new().input(x, input.clone())).await.unwrap();
         per_node.push(live_bytes(&region) / nodes as isize);
         executor.unload(&plan).await;
     }
-    assert!(per_node[1] < per_node[0] * 5 / 4, "bytes a node: {per_node:?}");
+    println!("bytes a node: {per_node:?}");
+    assert!(per_node[1] < per_node[0] * 5 / 4);
 }
 
 #[tokio::test(start_paused = true)]
 async fn runs_allocate_little_and_keep_nothing() {
-    let executor = Executor::builder().max_idle_states(8).build().unwrap();
+    let executor = Executor::builder()
+        .device("narrow", Host::new().slots(1))
+        .max_idle_states(8)
+        .build()
+        .unwrap();
     let input = Tensor::from([1.0_f32; 4]);
     a_node_takes_at_most_three_allocations(&executor, &input).await;
     memory_and_tasks_return_to_their_warm_level(&executor, &input).await;

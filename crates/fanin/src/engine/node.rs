@@ -11,6 +11,7 @@ use std::task::{Context, Poll, ready};
 
 use futures::FutureExt;
 use tokio::sync::oneshot;
+use tokio_util::sync::ReusableBoxFuture;
 
 use super::load::Placed;
 use super::route::Next;
@@ -31,6 +32,9 @@ pub(super) struct Wake {
     pub(super) next_wake: oneshot::Receiver<Wake>,
 }
 
+/// A node that is ready: the task's own, or one fused to it.
+type Turn = (Arc<Lease>, NodeId, InputList);
+
 /// Serves one node, run after run, until its state is retired.
 pub(super) async fn serve(
     node: NodeId,
@@ -38,32 +42,41 @@ pub(super) async fn serve(
     kernels: Arc<[Placed]>,
     sentinel: Sentinel,
 ) {
-    let mut resumed: Option<(Arc<Lease>, NodeId, InputList)> = None;
-    loop {
-        let until_a_wait = poll_fn(|cx| {
-            loop {
-                let (lease, node, inputs) = match resumed.take() {
-                    Some(fused_child) => fused_child,
-                    None => match ready!(wake.poll_unpin(cx)) {
-                        Ok(Wake { lease, inputs, next_wake }) => {
-                            wake = next_wake;
-                            (lease, node, inputs)
-                        }
-                        Err(_retired) => return Poll::Ready(None),
-                    },
-                };
-                if let Some((node, stage)) = run_chain(&lease, &kernels, node, inputs, cx) {
-                    let placed = &kernels[node];
-                    return Poll::Ready(Some(Box::pin(async move {
-                        let next = wait::finish(&lease, placed, node, stage).await;
-                        next.map(|(node, inputs)| (lease, node, inputs))
-                    })));
-                }
+    // Boxed, so that a task that never waits stays small.
+    let mut waiting: Option<ReusableBoxFuture<'_, Option<Turn>>> = None;
+    let mut is_waiting = false;
+    let kernels = &*kernels;
+    let serving = poll_fn(move |cx| {
+        loop {
+            let turn = match &mut waiting {
+                Some(rest) if is_waiting => ready!(rest.poll(cx)),
+                _ => match ready!(wake.poll_unpin(cx)) {
+                    Ok(Wake { lease, inputs, next_wake }) => {
+                        wake = next_wake;
+                        Some((lease, node, inputs))
+                    }
+                    Err(_retired) => return Poll::Ready(()),
+                },
+            };
+            is_waiting = false;
+            let Some((lease, node, inputs)) = turn else { continue };
+            let Some((node, stage)) = run_chain(&lease, kernels, node, inputs, cx) else {
+                continue;
+            };
+
+            let placed = &kernels[node];
+            let rest = async move {
+                let (node, inputs) = wait::finish(&lease, placed, node, stage).await?;
+                Some((lease, node, inputs))
+            };
+            match &mut waiting {
+                Some(reused) => reused.set(rest),
+                None => waiting = Some(ReusableBoxFuture::new(rest)),
             }
-        });
-        let Some(rest) = until_a_wait.await else { break };
-        resumed = rest.await;
-    }
+            is_waiting = true;
+        }
+    });
+    serving.await;
     sentinel.stand_down();
 }
 
