@@ -2,7 +2,15 @@
 
 pub mod minilm;
 
-/// Compiles and runs the README's program.
+/// Compiles and runs the programs in the manual.
 #[cfg(doctest)]
-#[doc = include_str!("../../README.md")]
-struct Readme;
+mod manual {
+    #[doc = include_str!("../../README.md")]
+    struct Readme;
+
+    #[doc = include_str!("../../docs/guide.md")]
+    struct Guide;
+
+    #[doc = include_str!("../../docs/testing.md")]
+    struct Testing;
+}
