@@ -11,7 +11,16 @@ use crate::CarriedSpan;
 
 pub(crate) type Work = Box<dyn FnOnce() + Send>;
 
-/// The result of [`Pool::spawn`](crate::Pool::spawn).
+/// Boxes `job` with the caller's span, which takes no room if nothing listens.
+#[inline]
+pub(crate) fn in_current_span(job: impl FnOnce() + Send + 'static) -> Work {
+    match CarriedSpan::capture(Span::none) {
+        Some(span) => Box::new(move || span.in_scope(job)),
+        None => Box::new(job),
+    }
+}
+
+/// The result of [`Pool::spawn`](crate::Pool::spawn), or of an async launch.
 ///
 /// # Cancel safety
 /// Dropped before its job starts, the job never runs. Dropped later, the job runs to its end and
@@ -42,7 +51,7 @@ impl<T> Future for Job<T> {
     type Output = Result<T, JobError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.0).poll(cx).map(|sent| sent.unwrap_or(Err(JobError { panic: None })))
+        Pin::new(&mut self.0).poll(cx).map(|sent| sent.unwrap_or(Err(JobError::refused())))
     }
 }
 
@@ -53,6 +62,10 @@ pub struct JobError {
 }
 
 impl JobError {
+    pub(crate) fn refused() -> Self {
+        Self { panic: None }
+    }
+
     /// Describes a caught panic.
     pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
         let text = payload.downcast_ref::<String>().map(String::as_str);

@@ -23,7 +23,7 @@ enum Threads {
 
 impl Workers {
     pub(crate) fn start(name: &str, threads: NonZeroUsize) -> io::Result<Self> {
-        Ok(Self(Threads::Own(Pool::builder().name(name).threads(threads).build()?)))
+        Ok(Self(Threads::Own(Pool::builder().name(name).threads(threads.get()).build()?)))
     }
 
     pub(crate) fn on_tokio(threads: NonZeroUsize) -> Self {
@@ -63,7 +63,8 @@ impl Workers {
                         None => job(),
                     }
                 });
-                AbortOnDropHandle::new(job).await?
+                // The job catches its own panics, so only a stopping runtime can fail the join.
+                AbortOnDropHandle::new(job).await.map_err(|_| Error::runtime_stopped())?
             }
         }
     }

@@ -1,0 +1,89 @@
+//! How long a thread with nothing to do keeps looking before it sleeps.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use crate::Pool;
+
+/// How long an idle worker spins before it sleeps. Waking a sleeper takes tens of microseconds; a
+/// spinning worker starts within about one, and uses a core meanwhile.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct SpinPolicy {
+    usual: Duration,
+    low_latency: Duration,
+}
+
+impl SpinPolicy {
+    /// Sleep at once, even under a [`LowLatency`] guard.
+    pub const NEVER: Self = Self { usual: Duration::ZERO, low_latency: Duration::ZERO };
+
+    /// The usual limit. The default is 50 µs.
+    pub fn usual(self, limit: Duration) -> Self {
+        Self { usual: limit, ..self }
+    }
+
+    /// The limit while a [`LowLatency`] guard exists, if longer. The default is 100 ms.
+    pub fn low_latency(self, limit: Duration) -> Self {
+        Self { low_latency: limit, ..self }
+    }
+}
+
+impl Default for SpinPolicy {
+    fn default() -> Self {
+        Self { usual: Duration::from_micros(50), low_latency: Duration::from_millis(100) }
+    }
+}
+
+/// Keeps a pool's idle workers spinning for longer. Made by [`Pool::low_latency`].
+#[derive(Debug)]
+#[must_use = "the phase ends when the guard is dropped"]
+pub struct LowLatency(Pool);
+
+impl LowLatency {
+    pub(crate) fn new(pool: Pool) -> Self {
+        pool.shared().spin.guards.fetch_add(1, Relaxed);
+        Self(pool)
+    }
+}
+
+impl Drop for LowLatency {
+    fn drop(&mut self) {
+        self.0.shared().spin.guards.fetch_sub(1, Relaxed);
+    }
+}
+
+/// The policy in force. These are only hints, so they need no ordering.
+#[derive(Default)]
+pub(crate) struct Spin {
+    usual_nanos: AtomicU64,
+    low_latency_nanos: AtomicU64,
+    guards: AtomicUsize,
+}
+
+impl Spin {
+    pub(crate) fn set(&self, policy: SpinPolicy) {
+        let nanos = |limit: Duration| u64::try_from(limit.as_nanos()).unwrap_or(u64::MAX);
+        self.usual_nanos.store(nanos(policy.usual), Relaxed);
+        self.low_latency_nanos.store(nanos(policy.low_latency.max(policy.usual)), Relaxed);
+    }
+
+    /// A function that waits a moment and returns `true`, until the limit has passed. It reads the
+    /// limit each time, so a change reaches those who are spinning already.
+    pub(crate) fn spinner(&self) -> impl FnMut() -> bool {
+        let mut start = None;
+        move || {
+            let limit = match self.guards.load(Relaxed) {
+                0 => &self.usual_nanos,
+                _ => &self.low_latency_nanos,
+            };
+            let spent = start.get_or_insert_with(Instant::now).elapsed();
+            let goes_on = spent < Duration::from_nanos(limit.load(Relaxed));
+            if goes_on {
+                std::thread::yield_now();
+            }
+            goes_on
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! The life of one thread.
+
+use std::cell::{Cell, OnceCell};
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+
+use crossbeam_deque::{Steal, Worker};
+use thread_priority::ThreadPriority;
+
+use crate::JobError;
+use crate::denormals::Flushing;
+use crate::fork::Seat;
+use crate::job::Work;
+use crate::pool::Shared;
+
+/// A worker looks outside first on every this many jobs, so that jobs which spawn jobs starve nobody.
+const FAIRNESS: u32 = 32;
+
+type Hook = Box<dyn Fn(usize) + Send + Sync>;
+
+#[derive(Default)]
+pub(crate) struct Setup {
+    pub(crate) on_start: Option<Hook>,
+    pub(crate) on_stop: Option<Hook>,
+    pub(crate) low_priority: bool,
+}
+
+pub(crate) struct Local {
+    shared: Arc<Shared>,
+    pub(crate) index: usize,
+    pub(crate) queue: Worker<Work>,
+    /// Cleared after the last job, when nothing would take work from `queue` any more.
+    is_serving: Cell<bool>,
+}
+
+thread_local!(static CURRENT: OnceCell<Local> = const { OnceCell::new() });
+
+/// Calls `action` with this thread's worker, if it serves that pool.
+#[inline]
+pub(crate) fn with_current<R>(shared: &Shared, action: impl FnOnce(&Local) -> R) -> Option<R> {
+    let serves = |local: &&Local| std::ptr::eq(&*local.shared, shared) && local.is_serving.get();
+    CURRENT.try_with(|current| current.get().filter(serves).map(action)).ok()?
+}
+
+pub(crate) fn live(
+    shared: Arc<Shared>,
+    index: usize,
+    queue: Worker<Work>,
+    setup: &Setup,
+    report: mpsc::Sender<io::Result<()>>,
+) {
+    let _flushing = shared.flushes_denormals.then(Flushing::start);
+    CURRENT.with(|current| {
+        let local = current.get_or_init(|| Local { shared, index, queue, is_serving: true.into() });
+        let started = local.start(setup);
+        let has_started = started.is_ok();
+        _ = report.send(started);
+        drop(report);
+
+        if has_started {
+            local.serve();
+            local.is_serving.set(false);
+            setup.on_stop.iter().for_each(|hook| contain(|| hook(index)));
+        }
+        local.shared.placer.depart(index);
+        local.shared.worker_exited();
+    });
+}
+
+/// Keeps the thread alive through a panic that no job's future can report.
+fn contain(work: impl FnOnce()) {
+    let Err(payload) = catch_unwind(AssertUnwindSafe(work)) else { return };
+    tracing::error!("work on a compute thread {}", JobError::from_panic(&*payload));
+    if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
+        std::mem::forget(second);
+    }
+}
+
+enum Found {
+    Job(Work),
+    Launch(Seat),
+}
+
+impl Local {
+    fn start(&self, setup: &Setup) -> io::Result<()> {
+        self.shared.placer.arrive(self.index)?;
+        if setup.low_priority {
+            thread_priority::set_current_thread_priority(ThreadPriority::Min).map_err(|cause| {
+                io::Error::other(format!("cannot lower a thread's priority: {cause}"))
+            })?;
+        }
+        catch_unwind(AssertUnwindSafe(|| setup.on_start.iter().for_each(|hook| hook(self.index))))
+            .map_err(|payload| {
+                io::Error::other(format!("a start hook {}", JobError::from_panic(&*payload)))
+            })
+    }
+
+    fn serve(&self) {
+        let sleep = &self.shared.sleep;
+        let mut is_searching = false;
+        for turn in (0..FAIRNESS).cycle() {
+            let at_hand = if is_searching { None } else { self.find(turn == 0) };
+            let found = match at_hand {
+                Some(found) => found,
+                None => {
+                    if !std::mem::take(&mut is_searching) {
+                        sleep.start_searching();
+                    }
+                    let Some(found) = self.search() else { return };
+                    sleep.found_work(|| self.shared.has_work());
+                    found
+                }
+            };
+            match found {
+                Found::Job(work) => contain(work),
+                Found::Launch(seat) => {
+                    contain(|| seat.help(self.index));
+                    // Before the launch can return, or its caller's next would wake another worker.
+                    sleep.start_searching();
+                    is_searching = true;
+                    drop(seat);
+                }
+            }
+        }
+    }
+
+    /// Spins, then sleeps, until there is work. `None` when the pool has ended.
+    fn search(&self) -> Option<Found> {
+        loop {
+            let mut spin = self.shared.spin.spinner();
+            loop {
+                if let Some(found) = self.find(false) {
+                    return Some(found);
+                }
+                if !spin() {
+                    break;
+                }
+            }
+            if !self.shared.sleep.sleep(|| self.shared.has_work()) {
+                return None;
+            }
+        }
+    }
+
+    /// May miss work that another thread is taking too; the check before sleeping does not.
+    #[inline]
+    fn find(&self, outside_first: bool) -> Option<Found> {
+        // A launch comes first, because its caller is a thread that waits.
+        if let Some(seat) = self.shared.board.take_seat() {
+            return Some(Found::Launch(seat));
+        }
+        let outside = if outside_first { self.take_injected() } else { None };
+        let job = outside.or_else(|| self.queue.pop()).or_else(|| self.take_injected());
+        job.or_else(|| self.steal()).map(Found::Job)
+    }
+
+    fn take_injected(&self) -> Option<Work> {
+        let work = self.shared.injector.steal_batch_and_pop(&self.queue).success()?;
+        // The rest of the batch was in no queue for a moment, so a sleeper may have missed it.
+        if !self.queue.is_empty() {
+            self.shared.sleep.offer(1);
+        }
+        Some(work)
+    }
+
+    fn steal(&self) -> Option<Work> {
+        let (before, after) = self.shared.stealers.split_at(self.index);
+        let victims = after[1..].iter().chain(before);
+        victims
+            .filter(|victim| !victim.is_empty())
+            .map(|victim| victim.steal())
+            .find_map(Steal::success)
+    }
+}
