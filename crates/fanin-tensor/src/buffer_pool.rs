@@ -22,13 +22,20 @@ pub struct BufferPool(Arc<Classes>);
 
 // The counters publish no memory, so they are all `Relaxed`; the class locks order the buffers.
 struct Classes {
-    /// Class `n` holds buffers of `1 << n` bytes.
-    idle: [Mutex<Vec<AnyStore>>; usize::BITS as usize],
+    /// For each power of two up to the cap, a class for each element type.
+    classes: Box<[Class]>,
     max_idle_bytes: usize,
     idle_bytes: AtomicUsize,
     lent_bytes: AtomicUsize,
     hits: AtomicU64,
     misses: AtomicU64,
+}
+
+#[derive(Default)]
+struct Class {
+    idle: Mutex<Vec<AnyStore>>,
+    /// When a buffer last came back, counted in requests. Zero once the class is found empty.
+    last_return: AtomicU64,
 }
 
 /// A snapshot of a [`BufferPool`]. Buffers too small or too large to pool are not counted.
@@ -48,8 +55,9 @@ pub struct BufferStats {
 impl BufferPool {
     /// An empty pool that keeps at most `max_idle_bytes` for reuse. Zero turns pooling off.
     pub fn new(max_idle_bytes: usize) -> Self {
+        let sizes = max_idle_bytes.max(1).ilog2() as usize + 1;
         Self(Arc::new(Classes {
-            idle: std::array::from_fn(|_| Mutex::default()),
+            classes: (0..sizes * DType::COUNT).map(|_| Class::default()).collect(),
             max_idle_bytes,
             idle_bytes: AtomicUsize::new(0),
             lent_bytes: AtomicUsize::new(0),
@@ -113,16 +121,12 @@ impl fmt::Debug for BufferPool {
 }
 
 impl Classes {
-    fn class(&self, bytes: usize) -> &Mutex<Vec<AnyStore>> {
-        &self.idle[bytes.ilog2() as usize]
+    fn class(&self, dtype: DType, bytes: usize) -> &Class {
+        &self.classes[bytes.ilog2() as usize * DType::COUNT + dtype as usize]
     }
 
     fn take<T: Element>(&self, bytes: usize) -> Option<Vec<T>> {
-        let found = {
-            let mut class = self.class(bytes).lock();
-            let newest = class.iter().rposition(|store| store.dtype() == T::DTYPE);
-            newest.map(|index| class.swap_remove(index))
-        };
+        let found = self.class(T::DTYPE, bytes).idle.lock().pop();
         let Some(mut store) = found else {
             self.misses.fetch_add(1, Relaxed);
             return None;
@@ -135,21 +139,32 @@ impl Classes {
         }
     }
 
-    /// Keeps `store`, at the expense of older buffers, so that the pool follows the traffic.
+    /// Keeps `store`, at the expense of the class least recently used, so that the pool follows the traffic.
     fn keep(&self, store: AnyStore, bytes: usize) {
         let fits = |idle: usize| idle.checked_add(bytes).filter(|&sum| sum <= self.max_idle_bytes);
         while self.idle_bytes.fetch_update(Relaxed, Relaxed, fits).is_err() {
-            if !self.evict_largest() {
+            if !self.evict() {
                 return;
             }
         }
-        self.class(bytes).lock().push(store);
+        let class = self.class(store.dtype(), bytes);
+        let mut idle = class.idle.lock();
+        idle.push(store);
+        class.last_return.store(self.hits.load(Relaxed) + self.misses.load(Relaxed), Relaxed);
     }
 
-    fn evict_largest(&self) -> bool {
-        let mut classes = self.idle.iter().enumerate().rev();
-        let evicted = classes.find_map(|(class, idle)| Some((class, idle.lock().pop()?)));
-        evicted.map(|(class, _)| self.idle_bytes.fetch_sub(1 << class, Relaxed)).is_some()
+    /// Frees one buffer or rules out one class. `false` if there is nothing left to try.
+    fn evict(&self) -> bool {
+        let ages = self.classes.iter().map(|class| class.last_return.load(Relaxed)).zip(0_usize..);
+        let Some((_, stalest)) = ages.filter(|&(last_return, _)| last_return != 0).min() else {
+            return false;
+        };
+        let mut idle = self.classes[stalest].idle.lock();
+        match idle.pop() {
+            Some(_) => _ = self.idle_bytes.fetch_sub(1 << (stalest / DType::COUNT), Relaxed),
+            None => self.classes[stalest].last_return.store(0, Relaxed),
+        }
+        true
     }
 }
 

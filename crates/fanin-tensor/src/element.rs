@@ -30,6 +30,10 @@ macro_rules! elements {
             $(#[doc = concat!("`", stringify!($ty), "`")] $variant,)*
         }
 
+        impl DType {
+            pub(crate) const COUNT: usize = [$($name),*].len();
+        }
+
         impl fmt::Display for DType {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.pad(match self { $(Self::$variant => $name,)* })

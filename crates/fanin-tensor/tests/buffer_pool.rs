@@ -53,3 +53,14 @@ fn a_tensor_outlives_its_pool() {
     let tensor = BufferPool::new(8192).zeros(DType::I32, [512]).unwrap();
     assert_eq!(tensor.as_slice::<i32>().unwrap(), [0; 512]);
 }
+
+#[test]
+fn a_pool_full_of_stale_small_buffers_makes_room_for_large_ones() {
+    let pool = BufferPool::new(1 << 20);
+    let cycle = |count, len| {
+        drop(Vec::from_iter((0..count).map(|_| pool.zeros(DType::U8, [len]).unwrap())))
+    };
+    cycle(1024, 1024);
+    (0..100).for_each(|_| cycle(4, 64 << 10));
+    assert_eq!(pool.stats().hits, 99 * 4);
+}

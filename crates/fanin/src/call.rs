@@ -173,7 +173,7 @@ impl Call {
 
 #[cold]
 fn wrong_type<T: 'static>(index: usize, data: &Data) -> Error {
-    error!(InvalidInput, "input {index}: expected {}, got {}", Type::of::<T>(), data.ty())
+    error!(KernelFailed, "input {index}: expected {}, got {}", Type::of::<T>(), data.ty())
 }
 
 impl fmt::Debug for Call {

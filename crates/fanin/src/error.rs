@@ -26,7 +26,7 @@ pub enum ErrorKind {
     InvalidInput,
     /// A kernel returned an error.
     KernelFailed,
-    /// A kernel's reply has the wrong number, type or shape of outputs.
+    /// A kernel's outputs are of the wrong number, type or shape, for it or for the next kernel.
     InvalidReply,
     /// A kernel or device panicked.
     Panicked,

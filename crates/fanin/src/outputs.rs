@@ -72,13 +72,13 @@ impl Outputs {
     }
 
     fn find<T: 'static>(&self, key: &impl AnyKey) -> Result<(usize, &T)> {
-        let graph = &self.schedule.graph;
+        let names = &self.schedule.names;
         let selector = key.selector();
-        let value = graph.resolve(&selector)?;
+        let value = names.resolve(&selector, || "the output that was read".into())?;
         let problem = |problem: fmt::Arguments<'_>| -> Error {
             let name = match &selector {
                 Selector::Name(name) => name,
-                Selector::Handle { .. } => graph.value(value).port.name(),
+                Selector::Handle { .. } => names.of(value),
             };
             error!(InvalidInput, "output {name:?}{problem}")
         };
@@ -94,8 +94,7 @@ impl Outputs {
 impl fmt::Debug for Outputs {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Outputs of run {} ", self.id)?;
-        let names =
-            self.schedule.outputs().iter().map(|&id| self.schedule.graph.value(id).port.name());
+        let names = self.schedule.outputs().iter().map(|&id| self.schedule.names.of(id));
         let present =
             names.zip(&self.values).filter_map(|(name, data)| Some((name, data.as_ref()?)));
         f.debug_map().entries(present).finish()

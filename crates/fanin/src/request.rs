@@ -21,6 +21,7 @@ pub struct Request {
     pub(crate) context: Vec<Data>,
     pub(crate) id: Option<RunId>,
     pub(crate) token: Option<CancellationToken>,
+    pub(crate) has_two_tokens: bool,
     deadline: Option<Instant>,
     timeout: Option<Duration>,
 }
@@ -60,7 +61,8 @@ impl Request {
     /// The buffer is a capacity: its shape does not matter, and too small is an error. It comes
     /// back as that output, and [`Tensor::try_into_mut`] readies it for the next run. A kernel
     /// that uses [`Call::alloc_output`](crate::Call::alloc_output) writes straight into it; any
-    /// other costs one copy. If the run fails, the buffer is freed when the work has ended.
+    /// other costs one copy. The buffer is lost if the run fails, or if a kernel takes it and then
+    /// returns another tensor.
     pub fn output_into(mut self, key: impl Key<Tensor>, buffer: impl Into<TensorMut>) -> Self {
         self.buffers.push((key.selector().into_owned(), buffer.into()));
         self
@@ -81,19 +83,22 @@ impl Request {
 
     /// Fails the run at `deadline`, whether or not anything polls it.
     pub fn deadline(mut self, deadline: impl Into<Instant>) -> Self {
-        self.deadline = Some(deadline.into());
+        self.deadline = self.deadline.into_iter().chain([deadline.into()]).min();
         self
     }
 
-    /// Fails the run this long after it starts. With a deadline as well, the earlier counts.
+    /// Fails the run this long after it starts. Of several deadlines and time-outs, the earliest counts.
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = Some(timeout);
+        self.timeout = self.timeout.into_iter().chain([timeout]).min();
         self
     }
 
     /// Cancels the run when `token` is cancelled. The run never cancels `token`.
+    ///
+    /// A request takes one token, and fails if given two. To follow the application's as well, make
+    /// the request's with [`CancellationToken::child_token`].
     pub fn cancel_on(mut self, token: CancellationToken) -> Self {
-        self.token = Some(token);
+        self.has_two_tokens |= self.token.replace(token).is_some();
         self
     }
 

@@ -7,7 +7,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, FusedFuture};
 use tokio::sync::oneshot;
 
-use crate::engine::Lease;
+use crate::engine::{Interruption, Lease};
 use crate::{Error, ErrorKind, Outputs, Result};
 
 /// A label for a run, carried by its span, its calls, its outputs and its error.
@@ -45,10 +45,9 @@ pub struct Run {
     answer: oneshot::Receiver<Result<Outputs>>,
     /// Weak, because the run ends when its lease is dropped.
     lease: Weak<Lease>,
-    /// The deadline and the caller's token. Pending nodes watch them too, but only this reaches a
-    /// caller whose nodes are all stuck or have left their calls behind. The mutex is never locked:
-    /// it only makes `Run` `Sync`.
-    alarm: Option<parking_lot::Mutex<BoxFuture<'static, ()>>>,
+    /// The deadline and the caller's token. Nodes watch them too, but only this reaches the caller
+    /// when a kernel blocks its Tokio worker. The mutex is never locked: it only makes `Run` `Sync`.
+    alarm: Option<parking_lot::Mutex<BoxFuture<'static, Interruption>>>,
 }
 
 impl Run {
@@ -56,7 +55,7 @@ impl Run {
         id: RunId,
         answer: oneshot::Receiver<Result<Outputs>>,
         lease: Weak<Lease>,
-        alarm: Option<BoxFuture<'static, ()>>,
+        alarm: Option<BoxFuture<'static, Interruption>>,
     ) -> Self {
         Self { id, answer, lease, alarm: alarm.map(Into::into) }
     }
@@ -78,7 +77,7 @@ impl Run {
         self.lease = Weak::new();
         self.alarm = None;
         Poll::Ready(answer.unwrap_or_else(|_| {
-            let message = "a destructor panicked while the run was ending";
+            let message = "a kernel's destructor panicked while the run was ending";
             Err(Error::new(ErrorKind::Panicked, message).in_run(self.id))
         }))
     }
@@ -91,14 +90,11 @@ impl Future for Run {
         if let Poll::Ready(answer) = self.poll_answer(cx) {
             return Poll::Ready(answer);
         }
-        if self.alarm.take_if(|alarm| alarm.get_mut().poll_unpin(cx).is_ready()).is_none() {
-            return Poll::Pending;
-        }
-        // An alarm that rings with neither cause is a timer whose runtime has stopped.
-        if let Some(lease) = self.lease.upgrade()
-            && !lease.has_ended_from_any_thread()
-        {
-            lease.fail(Error::runtime_stopped());
+        let Some(alarm) = &mut self.alarm else { return Poll::Pending };
+        let cause = std::task::ready!(alarm.get_mut().poll_unpin(cx));
+        self.alarm = None;
+        if let Some(lease) = self.lease.upgrade() {
+            lease.interrupt(cause);
         }
         self.poll_answer(cx)
     }

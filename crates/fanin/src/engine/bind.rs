@@ -22,16 +22,26 @@ pub(super) struct Bound {
 
 /// Moves the bindings and buffers out of `request`.
 pub(super) fn bind(plan: &Loaded, request: &mut Request) -> Result<Bound> {
+    if request.has_two_tokens {
+        return Err(error!(
+            InvalidInput,
+            "`cancel_on` was called twice; give it a child token instead"
+        ));
+    }
+    let names = plan.graph.names();
     let mut values = Bindings::with_capacity(request.bindings.len());
     for (selector, data) in request.bindings.drain(..) {
-        values.push((plan.graph.resolve(&selector)?, data));
+        let value =
+            names.resolve(&selector, || format!("binding {} ({})", values.len(), data.ty()))?;
+        values.push((value, data));
     }
     sort_unique(plan, &mut values, "is bound twice")?;
     let supplied = check_values(plan, &values)?;
 
     let mut buffers = Vec::new();
     for (selector, buffer) in request.buffers.drain(..) {
-        let value = plan.graph.resolve(&selector)?;
+        let value =
+            names.resolve(&selector, || format!("the output of buffer {}", buffers.len()))?;
         check_buffer(plan, value, &buffer)?;
         buffers.push((value, buffer));
     }
@@ -42,12 +52,16 @@ pub(super) fn bind(plan: &Loaded, request: &mut Request) -> Result<Bound> {
     } else {
         let mut outputs: Ids = match request.outputs.as_slice() {
             [] => plan.schedules.default.outputs().into(),
-            chosen => chosen.iter().map(|key| plan.graph.resolve(key)).collect::<Result<_>>()?,
+            chosen => chosen
+                .iter()
+                .zip(0_usize..)
+                .map(|(key, n)| names.resolve(key, || format!("requested output {n}")))
+                .collect::<Result<_>>()?,
         };
         outputs.extend(buffers.iter().map(|&(value, _)| value));
         outputs.sort_unstable();
         outputs.dedup();
-        plan.schedules.get(&plan.wiring, &outputs, &supplied)
+        plan.schedules.get(&plan.graph, &plan.wiring, &outputs, &supplied)
     };
 
     let is_missing = |source: &ValueId| {

@@ -1,16 +1,19 @@
 //! One run: its terms, its first error, and its end.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use fanin_pool::CarriedSpan;
+use futures::future::select;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::state::State;
-use super::{Activity, Loaded, Schedule};
+use super::{Activity, Loaded, Schedule, wait};
 use crate::error::error;
 use crate::graph::{NodeId, ValueId};
 use crate::outputs::OutputList;
@@ -28,7 +31,9 @@ pub(crate) struct Lease {
     pub(crate) deadline: Option<Instant>,
     pub(crate) context: Vec<Data>,
     pub(super) schedule: Arc<Schedule>,
+    /// The run's span, or the caller's if fanin's are filtered out.
     pub(super) span: Option<CarriedSpan>,
+    pub(super) has_node_spans: bool,
     /// `None` only while the lease is dropped.
     state: Option<Box<State>>,
     /// The run's place in its pool's list.
@@ -46,6 +51,16 @@ struct Results {
     outputs: OutputList,
     /// The caller's buffers that no kernel has taken.
     buffers: Vec<(ValueId, TensorMut)>,
+    /// Dropping it ends the task of `watch_stragglers`.
+    watcher: Option<oneshot::Sender<()>>,
+}
+
+/// Why a run ends though no node has failed.
+#[derive(Clone, Copy)]
+pub(crate) enum Interruption {
+    Cancelled,
+    Expired,
+    RuntimeStopped,
 }
 
 pub(super) struct Terms {
@@ -58,15 +73,17 @@ pub(super) struct Terms {
     /// A child of the caller's token, to use in place of the state's own.
     pub(super) token: Option<CancellationToken>,
     pub(super) span: Option<CarriedSpan>,
+    pub(super) has_node_spans: bool,
 }
 
 impl Lease {
     #[inline]
     pub(super) fn new(plan: Arc<Loaded>, mut state: Box<State>, seat: usize, terms: Terms) -> Self {
-        let Terms { id, schedule, answer, buffers, context, deadline, token, span } = terms;
+        let Terms { id, schedule, answer, buffers, context, deadline, token, span, has_node_spans } =
+            terms;
         let token_is_shared = token.map(|token| state.token = token).is_some().into();
         let outputs = schedule.outputs().iter().map(|_| None).collect();
-        let results = Mutex::new(Results { answer: Some(answer), outputs, buffers });
+        let results = Mutex::new(Results { answer: Some(answer), outputs, buffers, watcher: None });
         let (state, failed) = (Some(state), false.into());
         Self {
             id,
@@ -75,6 +92,7 @@ impl Lease {
             context,
             schedule,
             span,
+            has_node_spans,
             state,
             seat,
             failed,
@@ -141,15 +159,44 @@ impl Lease {
 
     fn notice_end(&self) -> bool {
         if self.token_is_shared.load(Relaxed) && self.state().token.is_cancelled() {
-            self.fail(Error::new(ErrorKind::Cancelled, "the run was cancelled"));
+            self.interrupt(Interruption::Cancelled);
         } else if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            let error = Error::new(ErrorKind::DeadlineExceeded, "the run's deadline passed");
-            let slow = self.nodes(Activity::Calling).chain(self.nodes(Activity::Queued)).next();
-            self.fail(slow.into_iter().fold(error, Error::at_node));
+            self.interrupt(Interruption::Expired);
         } else {
             return false;
         }
         true
+    }
+
+    #[cold]
+    pub(crate) fn interrupt(&self, cause: Interruption) {
+        self.fail(match cause {
+            Interruption::Cancelled => Error::new(ErrorKind::Cancelled, "the run was cancelled"),
+            Interruption::Expired => {
+                let error = Error::new(ErrorKind::DeadlineExceeded, "the run's deadline passed");
+                let slow = self.nodes(Activity::Calling).chain(self.nodes(Activity::Queued)).next();
+                slow.into_iter().fold(error, Error::at_node)
+            }
+            Interruption::RuntimeStopped => Error::runtime_stopped(),
+        });
+    }
+
+    /// Watches the deadline and the token for a call that outlives its reply, as no node does.
+    #[cold]
+    pub(super) fn watch_stragglers(self: &Arc<Self>) {
+        let (watcher, run_is_over) = oneshot::channel();
+        match &mut self.results.lock().watcher {
+            Some(_) => return,
+            none => *none = Some(watcher),
+        }
+        let (lease, token, deadline) =
+            (Arc::downgrade(self), self.state().token.clone(), self.deadline);
+        self.state().spawn_for_run(async move {
+            select(run_is_over, pin!(wait::ending(&token, deadline))).await;
+            if let Some(lease) = lease.upgrade() {
+                lease.has_ended();
+            }
+        });
     }
 
     pub(crate) fn share_token(&self) -> &CancellationToken {
@@ -191,6 +238,26 @@ impl Lease {
         )
     }
 
+    /// Leaves the state with nothing of this run, and returns the result if one is still owed.
+    #[inline]
+    fn clear(&mut self, is_owed: bool) -> Option<Result<Outputs>> {
+        let results = self.results.get_mut();
+        results.watcher = None;
+        let (outputs, buffers) =
+            (std::mem::take(&mut results.outputs), std::mem::take(&mut results.buffers));
+        let result = is_owed.then(|| self.collect(outputs, buffers));
+        drop((std::mem::take(&mut self.context), self.span.take()));
+
+        let state = self.state.as_mut()?;
+        if !matches!(result, Some(Ok(_))) {
+            state.clear_mailboxes();
+        }
+        if *self.failed.get_mut() || *self.token_is_shared.get_mut() {
+            state.token = CancellationToken::new();
+        }
+        result
+    }
+
     /// The outputs of a run that no error has ended.
     fn collect(
         &self,
@@ -218,28 +285,18 @@ impl Drop for Lease {
     fn drop(&mut self) {
         // A result that comes after the deadline or the cancellation does not count.
         self.has_ended_from_any_thread();
+        let answer = self.results.get_mut().answer.take();
 
-        let results = self.results.get_mut();
-        let (outputs, buffers) =
-            (std::mem::take(&mut results.outputs), std::mem::take(&mut results.buffers));
-        let answer = results.answer.take();
-        let answer = answer.map(|answer| (answer, self.collect(outputs, buffers)));
-        let succeeded = matches!(answer, Some((_, Ok(_))));
+        // This drops users' values, on whichever thread ends the run, so their panics stop here.
+        let cleared = catch_unwind(AssertUnwindSafe(|| self.clear(answer.is_some())));
+        let state = self.state.take().filter(|_| cleared.is_ok());
+        let result = cleared.unwrap_or_else(|payload| Some(Err(Error::from_panic(&*payload))));
 
-        // The state goes back before the caller hears, and with nothing of this run left behind.
-        self.context.clear();
-        self.span = None;
-        if let Some(mut state) = self.state.take() {
-            if !succeeded {
-                state.clear_mailboxes();
-            }
-            if *self.failed.get_mut() || *self.token_is_shared.get_mut() {
-                state.token = CancellationToken::new();
-            }
-            self.plan.states.take_back(state, self.seat);
-        }
-        if let Some((answer, result)) = answer {
-            _ = answer.send(result.map_err(|error| error.in_run(self.id)));
+        // The state goes back before the caller hears.
+        self.plan.states.take_back(state, self.seat);
+        if let Some((answer, result)) = answer.zip(result) {
+            let result = result.map_err(|error| error.in_run(self.id));
+            _ = catch_unwind(AssertUnwindSafe(|| drop(answer.send(result))));
         }
     }
 }

@@ -1,12 +1,13 @@
 //! Loads a graph's programs, and matches its wiring to the kernels' signatures.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use futures::FutureExt;
 use smallvec::SmallVec;
 use tokio::sync::Semaphore;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::schedule::Schedules;
 use super::state_pool::StatePool;
@@ -40,7 +41,14 @@ pub(super) struct Wiring {
     pub(super) done: Option<ValueId>,
 }
 
-/// A kernel and the queue before its device. Only states hold these, so unloading frees them.
+/// Only an open pool and its states hold these, so unloading frees them.
+pub(super) struct Kernels {
+    pub(super) placed: Vec<Placed>,
+    /// The plan's and the executor's (invariant 4). Last, so that they outlive the kernels.
+    pub(super) _tracked: [TaskTrackerToken; 2],
+}
+
+/// A kernel and the queue before its device.
 pub(super) struct Placed {
     pub(super) kernel: Arc<dyn Kernel>,
     pub(super) queue: Option<Arc<Semaphore>>,
@@ -76,7 +84,7 @@ pub(crate) async fn load(executor: &Arc<Shared>, graph: &Graph) -> Result<Loaded
     }
 
     Ok(Loaded {
-        states: StatePool::new(kernels.into(), executor),
+        states: StatePool::new(kernels, executor),
         schedules: Schedules::new(graph, &wiring, executor.fuse_chains),
         graph: graph.clone(),
         wiring,
@@ -98,6 +106,10 @@ fn find_device<'a>(executor: &'a Shared, node: &Node) -> Result<&'a Attached> {
 }
 
 fn wire(node: &Node, signature: Option<&Signature>, ports: &mut [Port]) -> Result<Wiring> {
+    if let Some(signature) = signature {
+        check_names("input", signature.inputs())?;
+        check_names("output", signature.outputs())?;
+    }
     let (inputs, outputs) = match signature {
         Some(signature) => (
             wire_inputs(node, signature.inputs(), ports)?,
@@ -116,6 +128,15 @@ fn wire(node: &Node, signature: Option<&Signature>, ports: &mut [Port]) -> Resul
     };
     let done = if let NodeOutputs::Done(value) = node.outputs { Some(value) } else { None };
     Ok(Wiring { inputs, outputs, done })
+}
+
+fn check_names(side: &str, ports: &[Port]) -> Result<()> {
+    let mut seen = HashSet::new();
+    match ports.iter().map(Port::name).find(|name| name.is_empty() || !seen.insert(*name)) {
+        Some("") => Err(error!(InvalidGraph, "the kernel has an {side} with an empty name")),
+        Some(name) => Err(error!(InvalidGraph, "the kernel has two {side}s named {name:?}")),
+        None => Ok(()),
+    }
 }
 
 fn wire_inputs(node: &Node, declared: &[Port], ports: &[Port]) -> Result<SmallVec<[ValueId; 2]>> {

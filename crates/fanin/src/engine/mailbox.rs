@@ -13,7 +13,7 @@ use crate::input_list::InputList;
 pub(crate) struct Mailbox {
     pub(super) inbox: Mutex<Inbox>,
     slot: Mutex<SharedSlot>,
-    // These are only ever reported, so they need no ordering.
+    // These publish no memory, so they need no ordering.
     pub(super) is_queued: AtomicBool,
     pub(super) awaits_kernel: AtomicBool,
     has_call: AtomicBool,
@@ -81,8 +81,14 @@ impl Mailbox {
         }
     }
 
+    /// May still say so a moment after the call is dropped on another thread.
+    #[inline]
+    pub(super) fn has_call(&self) -> bool {
+        self.has_call.load(Relaxed)
+    }
+
     pub(super) fn activity(&self) -> Activity {
-        if self.has_call.load(Relaxed) || self.awaits_kernel.load(Relaxed) {
+        if self.has_call() || self.awaits_kernel.load(Relaxed) {
             Activity::Calling
         } else if self.is_queued.load(Relaxed) {
             Activity::Queued

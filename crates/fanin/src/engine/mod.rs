@@ -7,7 +7,8 @@
 //! 2. A `Lease` owns its `State`, and a parked task holds neither. Nothing forms a cycle at rest.
 //! 3. A node's task is never aborted. It ends when its sender is dropped, so a task that is dropped
 //!    any other way means that its runtime has stopped.
-//! 4. A `State` holds tracker tokens from before it exists until its tasks are joined.
+//! 4. A plan's `Kernels` hold its tracker tokens. An open pool holds them, and so does each state
+//!    until its tasks are joined, so an empty tracker means that all of that is gone.
 
 mod bind;
 mod lease;
@@ -22,7 +23,7 @@ mod state_pool;
 mod step;
 mod wait;
 
-pub(crate) use lease::Lease;
+pub(crate) use lease::{Interruption, Lease};
 pub(crate) use load::{Loaded, load};
 pub(crate) use mailbox::Activity;
 pub(crate) use schedule::Schedule;

@@ -13,7 +13,7 @@ use futures::FutureExt;
 use tokio::sync::oneshot;
 use tokio_util::sync::ReusableBoxFuture;
 
-use super::load::Placed;
+use super::load::{Kernels, Placed};
 use super::route::Next;
 use super::state::Sentinel;
 use super::wait::{self, Stage};
@@ -39,13 +39,13 @@ type Turn = (Arc<Lease>, NodeId, InputList);
 pub(super) async fn serve(
     node: NodeId,
     mut wake: oneshot::Receiver<Wake>,
-    kernels: Arc<[Placed]>,
+    kernels: Arc<Kernels>,
     sentinel: Sentinel,
 ) {
     // Boxed, so that a task that never waits stays small.
     let mut waiting: Option<ReusableBoxFuture<'_, Option<Turn>>> = None;
     let mut is_waiting = false;
-    let kernels = &*kernels;
+    let kernels = &kernels.placed[..];
     let serving = poll_fn(move |cx| {
         loop {
             let turn = match &mut waiting {
@@ -91,7 +91,7 @@ fn run_chain<'k>(
 ) -> Option<(NodeId, Stage<'k>)> {
     let chain = || -> Result<_> {
         let mut next: Next = Some((node, inputs));
-        let mut allowance = if lease.span.is_none() { NODES_AT_ONCE } else { 0 };
+        let mut allowance = if lease.has_node_spans { 0 } else { NODES_AT_ONCE };
         while let Some((ready, inputs)) = next.take() {
             node = ready;
             let placed = &kernels[node];
@@ -103,7 +103,7 @@ fn run_chain<'k>(
                 break;
             }
             let mut checker = Default::default();
-            step::check_inputs(placed, &inputs, &mut checker)?;
+            step::check_inputs(lease, placed, node, &inputs, &mut checker)?;
             let mut call = placed.kernel.call(Call::new(lease.clone(), node, inputs, false));
             let Poll::Ready(reply) = call.poll_unpin(cx) else {
                 return Ok(Some(Stage::Called(call, checker)));
@@ -115,7 +115,11 @@ fn run_chain<'k>(
         }
         Ok(None)
     };
-    match catch_unwind(AssertUnwindSafe(chain))
+    let in_span = || match &lease.span {
+        Some(span) => span.in_scope(chain),
+        None => chain(),
+    };
+    match catch_unwind(AssertUnwindSafe(in_span))
         .unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
     {
         Ok(stage) => Some((node, stage?)),

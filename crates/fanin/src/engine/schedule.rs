@@ -7,7 +7,7 @@ use parking_lot::RwLock;
 
 use super::load::Wiring;
 use crate::Graph;
-use crate::graph::{NodeId, Origin, ValueId};
+use crate::graph::{Names, NodeId, Origin, ValueId};
 
 /// How many schedules a plan keeps beside its default one. Callers choose their outputs, so without
 /// a cap they could fill memory.
@@ -16,7 +16,7 @@ const CACHED: usize = 64;
 // Aligned for the same reason as `Loaded`.
 #[repr(align(128))]
 pub(crate) struct Schedule {
-    pub(crate) graph: Graph,
+    pub(crate) names: Arc<Names>,
     /// The values to return, sorted.
     outputs: Vec<ValueId>,
     /// The nodes' outputs that the request supplies, sorted.
@@ -109,7 +109,7 @@ impl Schedule {
         (1..route_starts.len()).for_each(|value| route_starts[value] += route_starts[value - 1]);
 
         Self {
-            graph: graph.clone(),
+            names: graph.names().clone(),
             sources,
             roots: (0..steps.len())
                 .filter(|&node| steps[node].needed && steps[node].edges == 0)
@@ -186,6 +186,7 @@ impl Schedules {
     /// Both lists must be sorted and free of repeats.
     pub(super) fn get(
         &self,
+        graph: &Graph,
         wiring: &[Wiring],
         outputs: &[ValueId],
         supplied: &[ValueId],
@@ -195,7 +196,6 @@ impl Schedules {
         if let Some(known) = default.or_else(|| self.others.read().iter().find(fits).cloned()) {
             return known;
         }
-        let graph = &self.default.graph;
         let made =
             Arc::new(Schedule::new(graph, wiring, self.fuse, outputs.into(), supplied.into()));
         let mut others = self.others.write();

@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use fanin_pool::CarriedSpan;
 use futures::FutureExt;
 use futures::future::{BoxFuture, select};
 use tokio::runtime::Handle;
@@ -12,7 +13,7 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep};
 
 use super::bind::{Bound, bind};
-use super::lease::{Lease, Terms};
+use super::lease::{Interruption, Lease, Terms};
 use super::{Loaded, route};
 use crate::graph::Origin;
 use crate::{CancellationToken, Error, ErrorKind, Request, Result, Run, RunId};
@@ -27,6 +28,13 @@ fn try_start(plan: &Arc<Loaded>, id: RunId, mut request: Request) -> Result<Run>
     let Bound { schedule, values, buffers } = bind(plan, &mut request)?;
     let timer = if request.is_timed() { timer(&runtime, &request)? } else { None };
 
+    let mut has_node_spans = false;
+    let span = CarriedSpan::capture(|| {
+        let span = tracing::info_span!("run", graph = plan.graph.name(), id = u64::from(id));
+        has_node_spans = !span.is_disabled();
+        span
+    });
+
     let (answer, receiver) = oneshot::channel();
     let terms = Terms {
         id,
@@ -36,9 +44,8 @@ fn try_start(plan: &Arc<Loaded>, id: RunId, mut request: Request) -> Result<Run>
         context: request.context,
         deadline: timer.as_ref().map(Sleep::deadline),
         token: request.token.as_ref().map(CancellationToken::child_token),
-        span: fanin_pool::CarriedSpan::capture(|| {
-            tracing::info_span!("run", graph = plan.graph.name(), id = u64::from(id))
-        }),
+        span,
+        has_node_spans,
     };
     let lease = plan
         .states
@@ -84,15 +91,22 @@ fn timer(runtime: &Handle, request: &Request) -> Result<Option<Sleep>> {
     })
 }
 
-fn alarm(timer: Option<Sleep>, token: Option<CancellationToken>) -> Option<BoxFuture<'static, ()>> {
+fn alarm(
+    timer: Option<Sleep>,
+    token: Option<CancellationToken>,
+) -> Option<BoxFuture<'static, Interruption>> {
     // A timer panics when polled after its runtime has stopped.
-    let timer = timer.map(|timer| AssertUnwindSafe(timer).catch_unwind().map(drop));
-    Some(match (timer, token) {
+    let expired = timer.map(|timer| {
+        let fired = AssertUnwindSafe(timer).catch_unwind();
+        fired.map(|fired| fired.map_or(Interruption::RuntimeStopped, |()| Interruption::Expired))
+    });
+    let cancelled = token.map(|token| token.cancelled_owned().map(|()| Interruption::Cancelled));
+    Some(match (cancelled, expired) {
         (None, None) => return None,
-        (Some(timer), None) => timer.boxed(),
-        (None, Some(token)) => token.cancelled_owned().boxed(),
-        (Some(timer), Some(token)) => {
-            async move { _ = select(pin!(timer), pin!(token.cancelled())).await }.boxed()
+        (None, Some(expired)) => expired.boxed(),
+        (Some(cancelled), None) => cancelled.boxed(),
+        (Some(cancelled), Some(expired)) => {
+            async move { select(pin!(cancelled), pin!(expired)).await.factor_first().0 }.boxed()
         }
     })
 }

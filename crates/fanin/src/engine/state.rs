@@ -8,10 +8,9 @@ use parking_lot::Mutex;
 use tokio::runtime::{self, Handle};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
-use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Loaded;
-use super::load::Placed;
+use super::load::Kernels;
 use super::mailbox::Mailbox;
 use super::node::{self, Wake};
 use crate::CancellationToken;
@@ -20,25 +19,18 @@ use crate::graph::NodeId;
 pub(crate) struct State {
     pub(super) runtime: Handle,
     pub(super) token: CancellationToken,
-    pub(super) kernels: Arc<[Placed]>,
+    kernels: Arc<Kernels>,
     mailboxes: Box<[Mailbox]>,
     tasks: Mutex<JoinSet<()>>,
     vitals: Arc<Vitals>,
-    /// The plan's and the executor's (invariant 4). `None` only while the state is dropped.
-    tracked: Option<[TaskTrackerToken; 2]>,
 }
 
 impl State {
-    pub(super) fn new(
-        plan: &Arc<Loaded>,
-        runtime: &Handle,
-        kernels: Arc<[Placed]>,
-        tracked: [TaskTrackerToken; 2],
-    ) -> Box<Self> {
+    pub(super) fn new(plan: &Arc<Loaded>, runtime: &Handle, kernels: Arc<Kernels>) -> Box<Self> {
         Box::new(Self {
             runtime: runtime.clone(),
             token: CancellationToken::new(),
-            mailboxes: kernels.iter().map(|_| Mailbox::default()).collect(),
+            mailboxes: kernels.placed.iter().map(|_| Mailbox::default()).collect(),
             kernels,
             tasks: Mutex::default(),
             vitals: Arc::new(Vitals {
@@ -46,7 +38,6 @@ impl State {
                 runtime: runtime.id(),
                 lost_a_task: false.into(),
             }),
-            tracked: Some(tracked),
         })
     }
 
@@ -63,6 +54,13 @@ impl State {
             node::serve(node, receiver, self.kernels.clone(), Sentinel(Some(self.vitals.clone())));
         self.tasks.lock().spawn_on(task, &self.runtime);
         sender
+    }
+
+    /// Starts a task that ends with the current run.
+    pub(super) fn spawn_for_run(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn_on(task, &self.runtime);
     }
 
     /// Drops the inputs that a failed run left with nodes that never started.
@@ -82,9 +80,7 @@ impl State {
 impl Drop for State {
     fn drop(&mut self) {
         let mut tasks = std::mem::take(self.tasks.get_mut());
-        let kernels = std::mem::take(&mut self.kernels);
-        // In this order, so that whoever waits on a tracker finds the kernels dropped.
-        let held = (kernels, self.tracked.take());
+        let held = self.kernels.clone();
         self.mailboxes = Box::default();
         if !tasks.is_empty() {
             self.runtime.spawn(async move {

@@ -7,7 +7,7 @@ use slab::Slab;
 use tokio::runtime::{self, Handle};
 use tokio_util::task::TaskTracker;
 
-use super::load::Placed;
+use super::load::{Kernels, Placed};
 use super::state::State;
 use super::{Lease, Loaded};
 use crate::error::error;
@@ -42,7 +42,7 @@ pub(crate) struct StatePool {
 struct Inner {
     /// What a new state needs. One lock guards this and the states, so a run is either refused or
     /// waited for.
-    open: Result<Arc<[Placed]>, Closed>,
+    open: Result<Arc<Kernels>, Closed>,
     shelves: Vec<Shelf>,
     runs: Slab<Weak<Lease>>,
     max_idle: usize,
@@ -75,10 +75,12 @@ impl Inner {
 }
 
 impl StatePool {
-    pub(super) fn new(kernels: Arc<[Placed]>, executor: &Shared) -> Self {
-        let max_idle = executor.max_idle_states;
+    pub(super) fn new(placed: Vec<Placed>, executor: &Shared) -> Self {
+        let (tracker, max_idle) = (TaskTracker::new(), executor.max_idle_states);
+        let kernels =
+            Arc::new(Kernels { placed, _tracked: [tracker.token(), executor.tracker.token()] });
         let inner = Inner { open: Ok(kernels), shelves: Vec::new(), runs: Slab::new(), max_idle };
-        Self { inner: Mutex::new(inner), tracker: TaskTracker::new() }
+        Self { inner: Mutex::new(inner), tracker }
     }
 
     /// Admits a run: finds it a state, and lists it so that it can be reported and cancelled.
@@ -108,15 +110,15 @@ impl StatePool {
         Ok(lease)
     }
 
-    pub(super) fn take_back(&self, state: Box<State>, seat: usize) {
+    pub(super) fn take_back(&self, state: Option<Box<State>>, seat: usize) {
         let mut inner = self.inner.lock();
         inner.runs.remove(seat);
-        let unwanted = inner.shelve(state);
+        let unwanted = state.and_then(|state| inner.shelve(state));
         drop(inner);
         drop(unwanted);
     }
 
-    /// Counts the state under the lock, and builds it outside.
+    /// Takes the kernels under the lock, and builds the state outside.
     #[cold]
     fn make(
         &self,
@@ -125,9 +127,8 @@ impl StatePool {
         runtime: &Handle,
     ) -> Result<Box<State>> {
         let kernels = inner.open.clone().map_err(|closed| closed.error(&plan.graph))?;
-        let tracked = [self.tracker.token(), plan.executor.tracker.token()];
         drop(inner);
-        Ok(State::new(plan, runtime, kernels, tracked))
+        Ok(State::new(plan, runtime, kernels))
     }
 
     pub(super) fn warm(
@@ -164,13 +165,11 @@ impl StatePool {
     /// Refuses new runs and retires the idle states. Those in use retire as they come back.
     pub(crate) fn close(&self, reason: Closed) {
         let mut inner = self.inner.lock();
-        // Counted until the kernels are dropped below, for a second caller that waits meanwhile.
-        let closing = self.tracker.token();
         let reason = inner.open.as_ref().err().copied().unwrap_or(reason);
         let retired =
             (std::mem::replace(&mut inner.open, Err(reason)), std::mem::take(&mut inner.shelves));
         drop(inner);
-        drop((retired, closing));
+        drop(retired);
         self.tracker.close();
     }
 

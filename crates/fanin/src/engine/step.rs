@@ -6,7 +6,7 @@ use super::Lease;
 use super::load::Placed;
 use super::route::{self, Next};
 use crate::error::error;
-use crate::graph::{NodeId, ValueId};
+use crate::graph::{NodeId, Origin, ValueId};
 use crate::input_list::InputList;
 use crate::reply::Replied;
 use crate::signature::Checker;
@@ -15,13 +15,25 @@ use crate::{Data, Error, ErrorKind, Reply, Result};
 /// Leaves the inputs' named dimensions in `checker`, for the reply to agree with.
 #[inline]
 pub(super) fn check_inputs<'k>(
+    lease: &Lease,
     placed: &'k Placed,
+    node: NodeId,
     inputs: &InputList,
     checker: &mut Checker<'k>,
 ) -> Result<()> {
     let Some(signature) = &placed.signature else { return Ok(()) };
-    for (port, data) in signature.inputs().iter().zip(inputs.iter().flatten()) {
-        checker.check(port, data).map_err(|wrong| error!(InvalidInput, "input {wrong}"))?;
+    for (index, (port, data)) in signature.inputs().iter().zip(inputs.iter().flatten()).enumerate()
+    {
+        checker.check(port, data).map_err(|wrong| {
+            // Only what the caller gave is the caller's mistake.
+            let value = lease.plan.wiring[node].inputs[index];
+            match lease.plan.graph.value(value).origin {
+                Origin::Node(_) if !lease.schedule.is_supplied(value) => {
+                    error!(InvalidReply, "input {wrong}")
+                }
+                _ => error!(InvalidInput, "input {wrong}"),
+            }
+        })?;
     }
     Ok(())
 }
@@ -57,6 +69,9 @@ pub(super) fn check_reply<'k>(
 pub(super) fn feed_children(lease: &Arc<Lease>, node: NodeId, reply: Reply, next: &mut Next) {
     if lease.has_failed() {
         return;
+    }
+    if lease.state().mailbox(node).has_call() {
+        lease.watch_stragglers();
     }
     let wiring = &lease.plan.wiring[node];
     let mut deliver = |value: Option<ValueId>, data| {

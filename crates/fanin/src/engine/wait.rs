@@ -12,6 +12,7 @@ use fanin_pool::CarriedSpan;
 use futures::FutureExt;
 use futures::future::{BoxFuture, Either, select};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep_until};
 
 use super::load::Placed;
 use super::mailbox::SlotShare;
@@ -20,7 +21,7 @@ use super::{Lease, step};
 use crate::graph::NodeId;
 use crate::input_list::InputList;
 use crate::signature::Checker;
-use crate::{Call, Error, Reply, Result};
+use crate::{Call, CancellationToken, Error, Reply, Result};
 
 /// How far a node has come.
 pub(super) enum Stage<'k> {
@@ -87,7 +88,7 @@ async fn call<'a, 'k>(
         Stage::Ready(_) if lease.has_ended() => return Ok(None),
         Stage::Ready(inputs) => {
             let mut checker = Checker::default();
-            step::check_inputs(placed, &inputs, &mut checker)?;
+            step::check_inputs(lease, placed, node, &inputs, &mut checker)?;
             if let Some(queue) = &placed.queue {
                 let Some(permit) = take_slot(lease, &mailbox.is_queued, queue).await else {
                     return Ok(None);
@@ -141,22 +142,41 @@ async fn unless_ended<T>(
     waiting: &AtomicBool,
     work: impl Future<Output = T>,
 ) -> Option<T> {
-    let expired = async {
-        match lease.deadline {
-            Some(deadline) => tokio::time::sleep_until(deadline).await,
-            None => pending().await,
-        }
-    };
-    let (cancelled, expired) = (pin!(lease.state().token.cancelled()), pin!(expired));
-    waiting.store(true, Relaxed);
-    let output = match select(pin!(work), select(cancelled, expired)).await {
+    let _waiting = Raised::new(waiting);
+    match select(pin!(work), pin!(ending(&lease.state().token, lease.deadline))).await {
         Either::Left((output, _)) => Some(output),
         Either::Right(_) => {
             // Records the cause while the node still shows as busy, so the error can name it.
             lease.has_ended();
             None
         }
+    }
+}
+
+/// Resolves when a run with this token and deadline has ended.
+pub(super) async fn ending(token: &CancellationToken, deadline: Option<Instant>) {
+    let expired = async {
+        match deadline {
+            // Unconstrained, or a kernel that uses up the task's budget would hide the timer.
+            Some(deadline) => tokio::task::coop::unconstrained(sleep_until(deadline)).await,
+            None => pending().await,
+        }
     };
-    waiting.store(false, Relaxed);
-    output
+    select(pin!(token.cancelled()), pin!(expired)).await;
+}
+
+/// Lowers a flag however the wait ends, a panic included.
+struct Raised<'a>(&'a AtomicBool);
+
+impl<'a> Raised<'a> {
+    fn new(flag: &'a AtomicBool) -> Self {
+        flag.store(true, Relaxed);
+        Self(flag)
+    }
+}
+
+impl Drop for Raised<'_> {
+    fn drop(&mut self) {
+        self.0.store(false, Relaxed);
+    }
 }

@@ -34,7 +34,7 @@ pub(crate) struct Shared {
     pub(crate) fuse_chains: bool,
     pub(crate) next_run_id: AtomicU64,
     pub(crate) output_copies: AtomicU64,
-    /// Counts loads in progress, and states until their tasks are joined.
+    /// Counts loads in progress, and plans until their tasks are joined and their kernels dropped.
     pub(crate) tracker: TaskTracker,
     plans: Mutex<Plans>,
 }
@@ -76,7 +76,8 @@ impl Executor {
     }
 
     /// Refuses new runs of `plan`, waits for all work of its accepted runs, joins its tasks and
-    /// drops its kernels. Awaiting this inside one of those runs never returns.
+    /// drops its kernels. Constants and closures belong to the graph, and go when it and the plan
+    /// are dropped. Awaiting this inside one of the plan's runs never returns.
     ///
     /// # Cancel safety
     /// From its first poll the plan stays closed, and finishes unloading by itself.
@@ -87,6 +88,8 @@ impl Executor {
 
     /// Refuses new runs and loads, lets accepted runs finish, and waits for all work on devices,
     /// that of cancelled runs included. Then it joins every task and stops the compute threads.
+    ///
+    /// A run that a node starts is a new run, and is refused too.
     ///
     /// Any number of callers may await this, but not a node of this executor. Tasks are joined on
     /// their own runtimes, so each runtime that has run a plan must be running or dropped.

@@ -71,7 +71,7 @@ impl Stuck {
     }
 
     /// The runs whose work had not ended, those inside a kernel first. There are none if what is
-    /// left is a load, or tasks on a runtime that is not running.
+    /// left is a load, or idle tasks whose runtime has not yet joined them.
     pub fn runs(&self) -> &[StuckRun] {
         &self.runs
     }
@@ -83,7 +83,7 @@ impl fmt::Display for Stuck {
         write!(f, "shutdown gave up after {:?}", self.limit)?;
         if self.runs.is_empty() {
             return f
-                .write_str(": a graph is still loading, or a runtime with tasks is not running");
+                .write_str(": no run is left, but a graph is still loading or idle tasks are still being joined");
         }
         for (index, run) in self.runs.iter().take(SHOWN).enumerate() {
             write!(f, "{} {run}", if index == 0 { ":" } else { ";" })?;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::inputs::Cursor;
 use super::{
-    Definition, Graph, Inputs, Node, NodeBuilder, NodeId, Origin, Value, ValueId, ValueInfo,
+    Definition, Graph, Inputs, Names, Node, NodeBuilder, NodeId, Origin, Value, ValueId, ValueInfo,
 };
 use crate::error::error;
 use crate::{Call, Data, Error, Port, Program, Reply, Result, Spec, Type, host};
@@ -16,7 +16,9 @@ use crate::{Call, Data, Error, Port, Program, Reply, Result, Spec, Type, host};
 /// its other outputs `node.output`.
 #[derive(Debug)]
 pub struct GraphBuilder {
-    graph: Definition,
+    nodes: Vec<Node>,
+    values: Vec<ValueInfo>,
+    names: Names,
     node_names: HashSet<Arc<str>>,
     output_names: HashSet<Arc<str>>,
     mistake: Option<Error>,
@@ -29,12 +31,14 @@ impl GraphBuilder {
             mistake: name.is_empty().then(|| error!(InvalidGraph, "the graph's name is empty")),
             node_names: HashSet::new(),
             output_names: HashSet::new(),
-            graph: Definition {
-                id: NEXT_ID.fetch_add(1, Relaxed),
-                name,
-                nodes: Vec::new(),
+            nodes: Vec::new(),
+            values: Vec::new(),
+            names: Names {
+                graph_id: NEXT_ID.fetch_add(1, Relaxed),
+                graph: name,
                 values: Vec::new(),
-                names: HashMap::new(),
+                ids: HashMap::new(),
+                inputs: Vec::new(),
                 outputs: Vec::new(),
             },
         }
@@ -99,6 +103,8 @@ impl GraphBuilder {
     }
 
     /// Adds a blocking closure with typed [`Inputs`] and one output. See [`Program::blocking`].
+    ///
+    /// To return a tensor, return a [`Tensor`](crate::Tensor): `freeze` a `TensorMut` first.
     pub fn blocking<I, F, T>(
         &mut self,
         name: impl Into<Arc<str>>,
@@ -139,7 +145,7 @@ impl GraphBuilder {
             self.note(error!(InvalidGraph, "two outputs are named {name:?}"));
         }
         self.add_name("an output", &name, id);
-        self.graph.outputs.push((name, id));
+        self.names.outputs.push((name, id));
     }
 
     /// Finishes the graph.
@@ -148,7 +154,11 @@ impl GraphBuilder {
     /// [`InvalidGraph`](crate::ErrorKind::InvalidGraph) for an empty or repeated name, or a value
     /// from another graph.
     pub fn build(self) -> Result<Graph> {
-        self.mistake.map_or_else(|| Ok(Graph(Arc::new(self.graph))), Err)
+        let Self { nodes, values, names, mistake, .. } = self;
+        mistake.map_or_else(
+            || Ok(Graph(Arc::new(Definition { nodes, values, names: names.into() }))),
+            Err,
+        )
     }
 
     pub(super) fn note(&mut self, mistake: Error) {
@@ -156,11 +166,11 @@ impl GraphBuilder {
     }
 
     pub(super) fn own<T>(&self, value: Value<T>) -> Option<ValueId> {
-        (value.graph == self.graph.id).then_some(value.id)
+        (value.graph == self.names.graph_id).then_some(value.id)
     }
 
     pub(super) fn next_node(&self) -> NodeId {
-        self.graph.nodes.len()
+        self.nodes.len()
     }
 
     pub(super) fn claim_node_name(&mut self, name: &Arc<str>) {
@@ -172,21 +182,23 @@ impl GraphBuilder {
     }
 
     pub(super) fn add_node(&mut self, node: Node) {
-        self.graph.nodes.push(node);
+        self.nodes.push(node);
     }
 
     pub(super) fn add_value<T>(&mut self, role: &str, port: Port, origin: Origin) -> Value<T> {
-        let id = self.graph.values.len();
+        let id = self.values.len();
         self.add_name(role, &port.name, id);
-        self.graph.values.push(ValueInfo { port, origin });
-        Value::new(self.graph.id, id)
+        self.names.values.push(port.name.clone());
+        self.names.inputs.extend(matches!(origin, Origin::Input).then_some(id));
+        self.values.push(ValueInfo { port, origin });
+        Value::new(self.names.graph_id, id)
     }
 
     fn add_name(&mut self, role: &str, name: &Arc<str>, id: ValueId) {
         if name.is_empty() {
             return self.note(error!(InvalidGraph, "{role} has an empty name"));
         }
-        match self.graph.names.entry(name.clone()) {
+        match self.names.ids.entry(name.clone()) {
             Entry::Vacant(entry) => _ = entry.insert(id),
             Entry::Occupied(entry) if *entry.get() == id => {}
             Entry::Occupied(_) => self.note(error!(InvalidGraph, "two values are named {name:?}")),

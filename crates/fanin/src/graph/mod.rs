@@ -3,10 +3,10 @@
 mod builder;
 mod inputs;
 mod key;
+mod names;
 mod node_builder;
 mod value;
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -14,10 +14,11 @@ pub use builder::GraphBuilder;
 pub use inputs::{After, Inputs, Shared};
 pub(crate) use key::Selector;
 pub use key::{AnyKey, Key};
+pub(crate) use names::Names;
 pub use node_builder::NodeBuilder;
 pub use value::Value;
 
-use crate::error::{error, listing};
+use crate::error::error;
 use crate::{Data, Port, Program, Result};
 
 /// An index into a graph's nodes, which stand in dependency order.
@@ -33,13 +34,9 @@ pub struct Graph(Arc<Definition>);
 
 #[derive(Debug)]
 struct Definition {
-    /// Tells this graph's handles from another's.
-    id: u64,
-    name: Arc<str>,
     nodes: Vec<Node>,
     values: Vec<ValueInfo>,
-    names: HashMap<Arc<str>, ValueId>,
-    outputs: Vec<(Arc<str>, ValueId)>,
+    names: Arc<Names>,
 }
 
 #[derive(Debug)]
@@ -103,18 +100,17 @@ impl Graph {
 
     /// The graph's name.
     pub fn name(&self) -> &str {
-        &self.0.name
+        &self.0.names.graph
     }
 
     /// The inputs, in the order declared.
     pub fn inputs(&self) -> impl Iterator<Item = &Port> {
-        let inputs = self.0.values.iter().filter(|value| matches!(value.origin, Origin::Input));
-        inputs.map(|value| &value.port)
+        self.0.names.inputs.iter().map(|&input| &self.value(input).port)
     }
 
     /// The names of the outputs that a run returns by default, in the order declared.
     pub fn outputs(&self) -> impl ExactSizeIterator<Item = &str> {
-        self.0.outputs.iter().map(|(name, _)| &**name)
+        self.0.names.outputs.iter().map(|(name, _)| &**name)
     }
 
     /// The handle of the value called `name`, to bind or read it without a look-up on every run.
@@ -122,12 +118,12 @@ impl Graph {
     /// # Errors
     /// If there is no such value, or it is not a `T`.
     pub fn handle<T: 'static>(&self, name: &str) -> Result<Value<T>> {
-        let id = self.resolve(&name.selector())?;
+        let id = self.names().resolve(&name.selector(), String::new)?;
         let (asked, actual) = (crate::Type::of::<T>(), &self.value(id).port.ty);
         if !asked.overlaps(actual) {
             return Err(error!(InvalidInput, "{name:?} is {actual}, not {asked}"));
         }
-        Ok(Value::new(self.0.id, id))
+        Ok(Value::new(self.0.names.graph_id, id))
     }
 
     pub(crate) fn nodes(&self) -> &[Node] {
@@ -148,33 +144,12 @@ impl Graph {
     }
 
     pub(crate) fn output_ids(&self) -> impl Iterator<Item = ValueId> {
-        self.0.outputs.iter().map(|&(_, value)| value)
+        self.0.names.outputs.iter().map(|&(_, value)| value)
     }
 
     #[inline]
-    pub(crate) fn resolve(&self, selector: &Selector<'_>) -> Result<ValueId> {
-        match selector {
-            Selector::Handle { graph, value } if *graph == self.0.id => Ok(*value),
-            Selector::Name(name) => {
-                self.0.names.get(&**name).copied().ok_or_else(|| self.unknown(name))
-            }
-            Selector::Handle { .. } => Err(error!(
-                InvalidInput,
-                "a value from another graph was used with graph {:?}",
-                self.name()
-            )),
-        }
-    }
-
-    #[cold]
-    fn unknown(&self, name: &str) -> crate::Error {
-        error!(
-            InvalidInput,
-            "graph {:?} has no value {name:?} (inputs: {}; outputs: {})",
-            self.name(),
-            listing(self.inputs().map(Port::name)),
-            listing(self.outputs()),
-        )
+    pub(crate) fn names(&self) -> &Arc<Names> {
+        &self.0.names
     }
 }
 

@@ -95,7 +95,8 @@ async fn a_queued_run_expires_on_time_while_the_device_is_busy() {
 async fn a_deadline_holds_though_nobody_polls_the_run() {
     let rig = Rig::new(&chain(&["a", "b"])).await;
     rig.mock.node("a").delay(100 * MS);
-    let run = rig.plan.run(x(1.0).timeout(500 * MS).deadline(Instant::now() + 10 * MS));
+    let run =
+        rig.plan.run(x(1.0).timeout(10 * MS).timeout(500 * MS).deadline(Instant::now() + 200 * MS));
     sleep(11 * MS).await;
     assert_eq!(states(&rig), [CallState::Cancelled]);
     assert!(rig.executor.gauges().is_at_rest());
@@ -215,4 +216,50 @@ async fn a_stuck_closure_keeps_its_thread_and_sees_the_cancellation() {
     drop(release);
     rig.executor.shutdown().await;
     assert_eq!(events.try_recv(), Ok(true));
+}
+
+#[tokio::test(start_paused = true)]
+async fn work_that_outlives_its_reply_hears_of_the_deadline_and_can_cancel() {
+    let graph = from_x_to_y(|graph, x| {
+        graph.task("early", x, async |x: Tensor, call: Call| {
+            tokio::spawn(async move {
+                if call.deadline().is_some() {
+                    return call.cancellation().cancelled().await;
+                }
+                sleep(MS).await;
+                call.cancellation().cancel();
+                sleep(100 * MS).await;
+            });
+            Ok(x)
+        })
+    });
+    let rig = Rig::new(&graph).await;
+    let unpolled = rig.plan.run(x(1.0).timeout(10 * MS));
+    sleep(11 * MS).await;
+    assert!(rig.executor.gauges().is_at_rest());
+    assert_eq!(kind(unpolled.await), ErrorKind::DeadlineExceeded);
+
+    let start = Instant::now();
+    assert_eq!((kind(rig.plan.run(x(1.0)).await), start.elapsed()), (ErrorKind::Cancelled, MS));
+    rig.executor.shutdown().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kernel_that_uses_up_its_budget_on_every_poll_still_expires() {
+    let graph = from_x_to_y(|graph, x| {
+        graph.task("busy", x, async |x: Tensor, _| {
+            for _ in 0..100_000 {
+                tokio::task::coop::consume_budget().await;
+            }
+            Ok(x)
+        })
+    });
+    let rig = Rig::new(&graph).await;
+    let _unpolled = rig.plan.run(x(1.0).timeout(10 * MS));
+    tokio::task::yield_now().await;
+    tokio::time::advance(11 * MS).await;
+    for _ in 0..10 {
+        tokio::task::yield_now().await;
+    }
+    assert!(rig.executor.gauges().is_at_rest());
 }

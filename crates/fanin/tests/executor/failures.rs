@@ -92,10 +92,18 @@ async fn a_destructor_that_panics_fails_one_run() {
         }
     }
     let rig = Rig::new(&chain(&["a"])).await;
-    rig.assert_healthy().await;
-    assert_eq!(kind(rig.plan.run(x(1.0).context(Bomb)).await), ErrorKind::Panicked);
+    rig.plan.warm(8).unwrap();
+    // The second needs no node, so it ends inside `Plan::run`.
+    for request in [x(1.0), x(1.0).output("x")] {
+        assert_error(
+            rig.plan.run(request.context(Bomb)).await,
+            ErrorKind::Panicked,
+            "panicked: in drop",
+        );
+    }
     settle().await;
     rig.assert_healthy().await;
+    assert_eq!(rig.executor.gauges().idle_states, 6);
     rig.executor.shutdown().await;
 }
 
@@ -142,7 +150,12 @@ async fn a_wrong_reply_says_what_was_expected() {
 
     rig.mock.node("plain").reply(|_| Ok(Tensor::from([1_u8])));
     let message = r#"node "declared": input "in": expected f32[k], got u8[1]"#;
-    assert_error(rig.plan.run(x(1.0)).await, ErrorKind::InvalidInput, message);
+    assert_error(rig.plan.run(x(1.0)).await, ErrorKind::InvalidReply, message);
+    assert_error(
+        rig.plan.run(x(1.0).input("plain", [1_u8])).await,
+        ErrorKind::InvalidInput,
+        message,
+    );
 }
 
 #[tokio::test]
@@ -194,4 +207,13 @@ async fn an_error_from_a_graph_inside_a_node_has_the_whole_path() {
         format!("{error:?}"),
         r#"Panicked in run 77: node "outer" > "inner": panicked: deep"#
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_has_panicked_is_not_reported_as_stuck() {
+    let rig = Rig::on(MockDevice::new().uninterruptible(), &fork()).await;
+    let _shut = rig.mock.node("left").gate();
+    rig.mock.node("right").delay(MS).panic_next("late");
+    assert_eq!(kind(rig.plan.run(x(1.0)).await), ErrorKind::Panicked);
+    assert_eq!(rig.executor.shutdown_timeout(MS).await.unwrap_err().runs()[0].nodes, ["left"]);
 }

@@ -33,6 +33,11 @@ fn subtract() -> Program {
         .with_signature(signature.output("difference", vector()).output("first", vector()))
 }
 
+fn returning([first, second]: [&str; 2]) -> Program {
+    subtract()
+        .with_signature(Signature::new().output(first, Spec::any()).output(second, Spec::any()))
+}
+
 #[test]
 fn the_builder_reports_its_first_mistake() {
     let mistakes: [(Mistake, &str); 13] = [
@@ -70,7 +75,15 @@ fn the_builder_reports_its_first_mistake() {
 
 #[tokio::test]
 async fn loading_checks_the_wiring_against_the_signature() {
-    let mistakes: [(Mistake, &str); 9] = [
+    let mistakes: [(Mistake, &str); 11] = [
+        (
+            |g, _| _ = g.node("n", returning(["o", "o"])).done(),
+            r#"the kernel has two outputs named "o""#,
+        ),
+        (
+            |g, _| _ = g.node("n", returning(["o", ""])).done(),
+            "the kernel has an output with an empty name",
+        ),
         (
             |g, x| _ = g.node("n", subtract()).input(x).done(),
             r#"expected 2 inputs ("a", "b"), got 1"#,

@@ -272,8 +272,9 @@ async fn check(seeds: std::ops::Range<u64>, paused: bool) {
         assert!(gauges.is_at_rest(), "{gauges:?}");
         assert_eq!(gauges.idle_states, 0);
         // A detached task's reply may be dropped a moment after its call.
-        while executor.gauges().buffers.lent_bytes + alive_tasks() > 0 && !paused {
-            tokio::task::yield_now().await;
+        let leftovers = || executor.gauges().buffers.lent_bytes + alive_tasks();
+        for _ in (0..1_000_000).take_while(|_| !paused && leftovers() > 0) {
+            std::thread::yield_now();
         }
         assert_eq!((executor.gauges().buffers.lent_bytes, alive_tasks()), (0, 0));
     }

@@ -169,3 +169,19 @@ fn handles_and_futures_cross_threads() {
         EXECUTOR.shutdown().await;
     });
 }
+
+#[test]
+fn a_job_that_a_stopping_runtime_refuses_is_not_the_kernels_failure() {
+    let [home, doomed] = flavours();
+    let graph = from_x_to_y(|graph, x| graph.blocking("work", x, |x: Tensor, _| Ok(x)));
+    let builder = Executor::builder().use_spawn_blocking(true).runtime(doomed.handle().clone());
+    let rig = home.block_on(Rig::with(builder, MockDevice::new(), &graph));
+    let runs: Vec<_> = (0..2000).map(|_| rig.plan.run(x(1.0))).collect();
+    drop(doomed);
+    for result in home.block_on(futures::future::join_all(runs)) {
+        assert_eq!(
+            result.err().map_or(ErrorKind::RuntimeUnavailable, |error| error.kind()),
+            ErrorKind::RuntimeUnavailable
+        );
+    }
+}

@@ -1,7 +1,7 @@
 //! Shutting down, unloading and dropping.
 
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, Barrier, Mutex};
 
 use fanin::test::{CallState, Gate, MockDevice};
 use fanin::{
@@ -215,4 +215,64 @@ async fn dropping_the_last_handle_ends_the_threads() {
     Rig::new(&graph).await.assert_healthy().await;
     drop(graph);
     assert_eq!(exited.recv().await, None);
+}
+
+#[tokio::test]
+async fn shutdown_waits_for_a_kernel_that_another_thread_is_dropping() {
+    /// Meets the test twice as it is dropped.
+    struct SlowDrop(Arc<Barrier>);
+    impl Drop for SlowDrop {
+        fn drop(&mut self) {
+            self.0.wait();
+            self.0.wait();
+        }
+    }
+    let steps = Arc::new(Barrier::new(2));
+    let slow = SlowDrop(steps.clone());
+    let mock = MockDevice::new();
+    mock.node("a").reply(move |_| {
+        let _owned = &slow;
+        Ok(())
+    });
+    // The kernel has the last reference to the script once the device is gone.
+    let kernel_only =
+        Executor::builder().device("mock", Forgetful(Mutex::new(Some(mock)))).build().unwrap();
+    let plan = kernel_only.load(&chain(&["a"])).await.unwrap();
+
+    std::thread::spawn(move || drop(plan));
+    steps.wait();
+    let mut shutdown = pin!(kernel_only.shutdown());
+    let is_pending = poll!(&mut shutdown).is_pending();
+    steps.wait();
+    assert!(is_pending);
+    shutdown.await;
+}
+
+/// Loads one kernel from a mock, and keeps nothing.
+struct Forgetful(Mutex<Option<MockDevice>>);
+
+#[async_trait]
+impl Device for Forgetful {
+    async fn load(
+        &self,
+        program: &Program,
+        context: &LoadContext<'_>,
+    ) -> anyhow::Result<Arc<dyn Kernel>> {
+        let mock = self.0.lock().unwrap().take().unwrap();
+        mock.load(program, context).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn outputs_do_not_keep_the_graphs_constants_alive() {
+    let weights = Arc::new(());
+    let graph = from_x_to_y(|graph, x| {
+        let weights = graph.constant("weights", weights.clone());
+        mocked(graph, "a").input(x).after(weights).output()
+    });
+    let outputs = Rig::new(&graph).await.plan.run(x(1.0)).await;
+    drop(graph);
+    settle().await;
+    assert_eq!(Arc::strong_count(&weights), 1);
+    assert_eq!(y(outputs), 1.0);
 }
