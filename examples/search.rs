@@ -20,7 +20,8 @@ const IN_FLIGHT: usize = 256;
 struct Args {
     /// What to look for.
     query: String,
-    /// A UTF-8 text file, in place of the built-in notes on fanin.
+    /// A UTF-8 text file, in place of the built-in notes on fanin. The model reads the first 128
+    /// tokens of each line, about 100 words.
     #[arg(long)]
     file: Option<PathBuf>,
     /// A folder with tokenizer.json and model.onnx, in place of the download.
@@ -49,7 +50,7 @@ async fn search(args: Args) -> anyhow::Result<()> {
 
     let minilm = match &args.model {
         Some(folder) => MiniLm::in_folder(folder)?,
-        None => MiniLm::download().await?,
+        None => MiniLm::download().await.context("no model; --model DIR names a copy")?,
     };
     let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;
     let plan = executor.load(&minilm.graph()?).await?;

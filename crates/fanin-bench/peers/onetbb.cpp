@@ -32,15 +32,16 @@ void require(bool holds, const char* otherwise) {
   }
 }
 
-// One copy of the graph. A dependency graph's nodes pass their data through shared slots.
+// One copy of the graph, with a `flow::graph` of its own so that lanes share no counter.
+// A dependency graph's nodes pass their data through shared slots.
 template <class Policy>
 class Lane {
  public:
-  Lane(flow::graph& graph, const Shape& shape, bool check_order)
+  Lane(const Shape& shape, bool check_order)
       : slots_(shape.size()), visits_(shape.size()), readers_(shape.size()) {
     for (std::size_t node = 0; node < shape.size(); ++node) {
       const auto& parents = shape[node];
-      nodes_.emplace_back(graph, [this, node, &parents, check_order](flow::continue_msg) noexcept {
+      nodes_.emplace_back(graph_, [this, node, &parents, check_order](flow::continue_msg) noexcept {
         if (check_order) {
           for (auto parent : parents) {
             require(visits_[parent] == visits_[node] + 1, "a node ran before its parent");
@@ -58,7 +59,10 @@ class Lane {
   }
 
   void start() { nodes_.front().try_put(flow::continue_msg{}); }
-  void finish() { require(Tensor(std::move(slots_.back())) == input_, "the tensor was lost"); }
+  void finish() {
+    graph_.wait_for_all();
+    require(Tensor(std::move(slots_.back())) == input_, "the tensor was lost");
+  }
 
  private:
   Tensor take(std::size_t parent) {
@@ -66,6 +70,7 @@ class Lane {
     return slots_[parent];
   }
 
+  flow::graph graph_;
   Tensor input_ = std::make_shared<const std::vector<float>>(4, 1.0f);
   std::deque<flow::continue_node<flow::continue_msg, Policy>> nodes_;
   std::vector<Tensor> slots_;
@@ -77,19 +82,17 @@ template <class Policy>
 class Lanes {
  public:
   Lanes(const Shape& shape, std::size_t count, bool check_order) {
-    while (lanes_.size() < count) lanes_.emplace_back(graph_, shape, check_order);
+    while (lanes_.size() < count) lanes_.emplace_back(shape, check_order);
   }
 
   void run(std::size_t repeats) {
     while (repeats-- > 0) {
       for (auto& lane : lanes_) lane.start();
-      graph_.wait_for_all();
       for (auto& lane : lanes_) lane.finish();
     }
   }
 
  private:
-  flow::graph graph_;
   std::deque<Lane<Policy>> lanes_;
 };
 

@@ -8,6 +8,8 @@ mod report;
 mod scale;
 
 use clap::{Parser, Subcommand};
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::prelude::*;
 
 #[cfg(feature = "mimalloc")]
 #[global_allocator]
@@ -29,6 +31,9 @@ enum Command {
         /// Give every run a deadline that it never reaches.
         #[arg(long)]
         deadlines: bool,
+        /// Install a `tracing` subscriber that takes warnings, and so none of fanin's spans.
+        #[arg(long)]
+        subscriber: bool,
     },
     /// MiniLM through fanin, beside calling its engine directly.
     Model {
@@ -44,7 +49,12 @@ fn main() -> anyhow::Result<()> {
     let Cli { command, options } = Cli::parse();
     let mut bench = measure::Bench::new(options)?;
     match command {
-        Command::Dag { deadlines } => dag::run(&mut bench, deadlines)?,
+        Command::Dag { deadlines, subscriber } => {
+            if subscriber {
+                tracing_subscriber::registry().with(LevelFilter::WARN).try_init()?;
+            }
+            dag::run(&mut bench, deadlines)?;
+        }
         Command::Model { model } => model::run(&mut bench, model)?,
         Command::Scale => scale::run(&mut bench)?,
     }

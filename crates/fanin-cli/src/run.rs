@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use fanin::{Executor, Graph, Request, Tensor};
 use fanin_pipeline::npy;
 
@@ -25,7 +26,7 @@ pub struct Args {
     inputs: Option<PathBuf>,
 
     /// Save each output in this archive, under its own name.
-    #[arg(long, value_name = "FILE.npz")]
+    #[arg(long, value_name = "FILE.npz", value_parser = PathBufValueParser::new().try_map(archive))]
     output: Option<PathBuf>,
 
     /// What runs the model.
@@ -45,6 +46,13 @@ fn named_file(argument: &str) -> Result<(String, PathBuf), &'static str> {
             Ok((name.into(), file.into()))
         }
         _ => Err("expected NAME=FILE.npy"),
+    }
+}
+
+fn archive(path: PathBuf) -> Result<PathBuf, &'static str> {
+    match path.extension() {
+        Some(extension) if extension == "npy" => Err("the outputs are saved as a .npz archive"),
+        _ => Ok(path),
     }
 }
 

@@ -130,6 +130,7 @@ fn bad_usage_exits_2() {
         "run add.onnx --input a.npy",
         "run add.onnx --input a=",
         "run add.onnx --device tpu",
+        "run add.onnx --output out.npy",
     ] {
         let (code, stdout, stderr) = folder.fanin(arguments);
         assert_eq!((code, stdout.as_str()), (2, ""), "{arguments}");

@@ -21,6 +21,7 @@
 #![forbid(unsafe_code)]
 
 mod embedded;
+mod external;
 mod model;
 mod proto;
 mod signature;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::anyhow;
 use fanin::{Graph, Port, Program, Signature};
 
-use crate::signature;
+use crate::{proto, signature};
 
 /// The payload of [`file`].
 pub(crate) struct ModelFile(pub(crate) PathBuf);
@@ -26,7 +26,7 @@ pub fn file(path: impl Into<PathBuf>) -> Program {
 /// of a type that fanin has. The error names the file.
 pub fn read_signature(path: impl AsRef<Path>) -> anyhow::Result<Signature> {
     let path = path.as_ref();
-    let read = || signature::parse(std::fs::read(path)?.into());
+    let read = || signature::declared(&proto::read_graph(std::fs::read(path)?.into())?);
     read().map_err(|cause| in_file(path, &cause))
 }
 

@@ -1,6 +1,7 @@
 //! The parts of the ONNX file format that fanin reads, by the specification's field numbers.
 //! Other fields are skipped.
 
+use anyhow::{Context, anyhow};
 use fanin::DType;
 use prost::Message;
 use prost::bytes::Bytes;
@@ -33,6 +34,8 @@ pub(crate) struct Graph {
     pub(crate) inputs: Vec<ValueInfo>,
     #[prost(message, repeated, tag = "12")]
     pub(crate) outputs: Vec<ValueInfo>,
+    #[prost(message, repeated, tag = "13")]
+    pub(crate) intermediates: Vec<ValueInfo>,
 }
 
 /// The specification's `NodeProto`.
@@ -44,6 +47,16 @@ pub(crate) struct Operator {
     pub(crate) outputs: Vec<String>,
     #[prost(string, tag = "4")]
     pub(crate) op_type: String,
+    #[prost(message, repeated, tag = "5")]
+    pub(crate) attributes: Vec<Attribute>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Attribute {
+    #[prost(message, optional, tag = "5")]
+    pub(crate) tensor: Option<Weight>,
+    #[prost(message, optional, tag = "6")]
+    pub(crate) graph: Option<Graph>,
 }
 
 /// The specification's `TensorProto`.
@@ -57,6 +70,19 @@ pub(crate) struct Weight {
     pub(crate) name: String,
     #[prost(bytes = "bytes", tag = "9")]
     pub(crate) raw_data: Bytes,
+    #[prost(message, repeated, tag = "13")]
+    pub(crate) external_data: Vec<Entry>,
+    /// 1 if the data is external.
+    #[prost(int32, tag = "14")]
+    pub(crate) data_location: i32,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub(crate) struct Entry {
+    #[prost(string, tag = "1")]
+    pub(crate) key: String,
+    #[prost(string, tag = "2")]
+    pub(crate) value: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -95,6 +121,13 @@ pub(crate) struct Dimension {
     pub(crate) extent: Option<i64>,
     #[prost(string, optional, tag = "2")]
     pub(crate) name: Option<String>,
+}
+
+/// Reads a model's main graph. Its weights share the memory of `file`.
+pub(crate) fn read_graph(file: Bytes) -> anyhow::Result<Graph> {
+    let model = Model::decode(file)
+        .map_err(|cause| anyhow!("not an ONNX model, or a truncated one ({cause})"))?;
+    model.graph.context("not an ONNX model: it has no graph")
 }
 
 /// The format's number for each element type that a fanin tensor can have.

@@ -4,18 +4,13 @@ use std::collections::HashSet;
 
 use anyhow::{Context, bail, ensure};
 use fanin::{Dim, Signature, Spec};
-use prost::Message;
-use prost::bytes::Bytes;
 
 use crate::proto;
 
-pub(crate) fn parse(file: Bytes) -> anyhow::Result<Signature> {
-    let model = match proto::Model::decode(file) {
-        Ok(model) => model,
-        Err(cause) => bail!("not an ONNX model, or a truncated one ({cause})"),
-    };
-    let graph = model.graph.context("not an ONNX model: it has no graph")?;
+/// Names that exporters give to an extent that has none.
+const PLACEHOLDERS: [&str; 4] = ["", "?", "None", "-1"];
 
+pub(crate) fn declared(graph: &proto::Graph) -> anyhow::Result<Signature> {
     // Older exporters list every weight as an input too.
     let weights: HashSet<_> = graph.weights.iter().map(|weight| &weight.name).collect();
     let inputs = graph.inputs.iter().filter(|input| !weights.contains(&input.name));
@@ -59,11 +54,18 @@ fn spec(ty: Option<&proto::Type>) -> anyhow::Result<Spec> {
     })
 }
 
-/// Exporters write an unknown extent as nothing, as -1, or as a name that stands for no name.
 fn dim(dim: &proto::Dimension) -> Dim {
     match (dim.extent.map(usize::try_from), dim.name.as_deref()) {
         (Some(Ok(extent)), _) => Dim::Fixed(extent),
-        (_, None | Some("" | "?" | "None" | "-1")) => Dim::Free,
-        (_, Some(name)) => name.into(),
+        (_, Some(name)) if !PLACEHOLDERS.contains(&name) => name.into(),
+        _ => Dim::Free,
     }
+}
+
+/// Whether several extents have a name that does not mean that they are equal.
+pub(crate) fn repeats_placeholders(graph: &proto::Graph) -> bool {
+    let values = graph.inputs.iter().chain(&graph.outputs).chain(&graph.intermediates);
+    let shapes = values.filter_map(|value| value.ty.as_ref()?.tensor.as_ref()?.shape.as_ref());
+    let names = shapes.flat_map(|shape| &shape.dims).filter_map(|dim| dim.name.as_deref());
+    names.filter(|name| PLACEHOLDERS.contains(name)).count() > 1
 }

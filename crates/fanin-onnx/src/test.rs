@@ -44,6 +44,23 @@ impl ModelBuilder {
             dims: shape.into(),
             element_type: element_type(Some(DType::F32)),
             raw_data: values.iter().flat_map(|value| value.to_le_bytes()).collect(),
+            ..Default::default()
+        });
+        self
+    }
+
+    /// Adds a vector of `len` floats that are at the start of the file `location`.
+    pub fn external_weight(mut self, name: &str, len: i64, location: &str) -> Self {
+        let entries = [("location", location), ("offset", "0"), ("length", &(len * 4).to_string())];
+        self.0.weights.push(proto::Weight {
+            name: name.to_owned(),
+            dims: vec![len],
+            element_type: element_type(Some(DType::F32)),
+            external_data: entries
+                .map(|(key, value)| proto::Entry { key: key.into(), value: value.into() })
+                .into(),
+            data_location: 1,
+            ..Default::default()
         });
         self
     }
@@ -59,6 +76,7 @@ impl ModelBuilder {
             op_type: op_type.to_owned(),
             inputs: inputs.map(str::to_owned).into(),
             outputs: vec![output.to_owned()],
+            attributes: Vec::new(),
         });
         self
     }

@@ -193,8 +193,8 @@ async fn files_that_cannot_run_name_the_file_and_the_cause() {
             neg(Spec::bytes()).to_bytes(),
             r#"input "x" is of type bytes, which the embedded device cannot"#,
         ),
-        (neg(Spec::any()).to_bytes(), r#"input "x" has ONNX element type 0"#),
         (neg(Spec::f32()).input("x", Spec::f32()).to_bytes(), r#"two inputs are named "x""#),
+        (neg(Spec::any()).to_bytes(), r#"input "x" has ONNX element type 0"#),
     ];
     for (bytes, cause) in files {
         let error = load_file("bad.onnx", &bytes).await.unwrap_err().to_string();
@@ -206,4 +206,62 @@ async fn files_that_cannot_run_name_the_file_and_the_cause() {
     assert!(missing.to_string().starts_with(r#"node "model": absent.onnx: "#), "{missing}");
     let closure = load_program(Program::blocking(|_| Ok(()))).await.unwrap_err();
     assert!(closure.to_string().ends_with("runs ONNX models, not a blocking closure"), "{closure}");
+}
+
+#[tokio::test]
+async fn extents_that_only_seem_equal_are_not_taken_to_be() {
+    let shape_of =
+        |dims: [&str; 2]| unary("Shape", Spec::f32().shape(dims), Spec::i64().dim(2)).to_bytes();
+    let mut plans = Vec::new();
+    for placeholder in ["?", "None", "-1", ""] {
+        plans.push(load_file("model.onnx", &shape_of([placeholder; 2])).await.unwrap());
+    }
+    let relaxed = Signature::new().input("x", Spec::f32()).output("y", Spec::i64());
+    let (_folder, path) = save("model.onnx", &shape_of(["n", "n"]));
+    plans.push(load_program(fanin_onnx::file(path).with_signature(relaxed)).await.unwrap());
+
+    for plan in plans {
+        let input = Tensor::new([2, 5], vec![0.0_f32; 10]).unwrap();
+        assert_eq!(apply(&plan, input).await.unwrap(), Tensor::from([2_i64, 5]));
+    }
+}
+
+#[cfg(unix)]
+#[tokio::test]
+async fn external_weights_load_from_the_models_folders_and_nowhere_else() {
+    use std::os::unix::fs::symlink;
+
+    // Laid out as in the Hugging Face cache.
+    let (root, outside) = save("outside.data", &[0; 4]);
+    let (blobs, snapshot) = (root.path().join("blobs"), root.path().join("snapshot"));
+    [&blobs, &snapshot].into_iter().for_each(|folder| std::fs::create_dir(folder).unwrap());
+    std::fs::write(blobs.join("2"), 5.0_f32.to_le_bytes()).unwrap();
+    for (target, link) in
+        [("../blobs/1", "model.onnx"), ("../blobs/2", "w.data"), ("../blobs/2", "w.bin")]
+    {
+        symlink(target, snapshot.join(link)).unwrap();
+    }
+    symlink(&outside, snapshot.join("escape.data")).unwrap();
+
+    let load = async |len, location| {
+        let model = ModelBuilder::new().input("x", Spec::f32()).external_weight("w", len, location);
+        let model = model.operator("Add", ["x", "w"], "y").output("y", Spec::f32());
+        std::fs::write(blobs.join("1"), model.to_bytes()).unwrap();
+        load_program(fanin_onnx::file(snapshot.join("model.onnx"))).await
+    };
+    assert_eq!(
+        apply(&load(1, "w.data").await.unwrap(), [1.0_f32]).await.unwrap(),
+        Tensor::from([6.0_f32])
+    );
+    for (len, location, cause) in [
+        (1, "absent.data", r#"cannot find its weights in "absent.data""#),
+        (1, "escape.data", "not a file in the model's folder"),
+        (1, "../outside.data", "not a file in the model's folder"),
+        (1, outside.to_str().unwrap(), "not a file in the model's folder"),
+        (1, "w.bin", "ends in .data or .onnx_data"),
+        (1 << 50, "w.data", "w.data"),
+    ] {
+        let error = load(len, location).await.unwrap_err().to_string();
+        assert!(error.contains("model.onnx: ") && error.contains(cause), "{error}");
+    }
 }

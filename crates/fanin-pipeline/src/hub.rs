@@ -1,11 +1,17 @@
 //! Files from the Hugging Face Hub, kept in its usual cache.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use hf_hub::HFClient;
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tokio::sync::Notify;
+
+/// hf-hub has no time-outs of its own.
+const STALL_LIMIT: Duration = Duration::from_secs(300);
 
 /// The local path of `file` in the model repository `owner/name`.
 ///
@@ -14,49 +20,77 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 /// for Hugging Face's own tools.
 ///
 /// # Errors
-/// If the file is not cached and cannot be downloaded.
+/// If the file is not cached and cannot be downloaded, or nothing arrives for five minutes.
 pub async fn fetch(repository: &str, file: &str) -> anyhow::Result<PathBuf> {
-    let fetch = async {
-        let (owner, name) = hf_hub::split_id(repository);
-        let repository = HFClient::new()?.model(owner, name);
-        let download = || repository.download_file().filename(file);
-        match download().local_files_only(true).send().await {
-            Ok(cached) => Ok(cached),
-            Err(_) => download().progress(Bar::new(file)).send().await,
-        }
-    };
+    let fetch = async { fetch_with(&HFClient::new()?, repository, file).await };
     fetch.await.with_context(|| format!("cannot download {file} from {repository}"))
 }
 
-/// Hidden until the size is known.
-struct Bar(ProgressBar);
-
-impl Bar {
-    fn new(file: &str) -> Self {
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
-        Self(
-            ProgressBar::hidden()
-                .with_style(style.expect("the template is valid"))
-                .with_message(file.to_owned()),
-        )
+async fn fetch_with(client: &HFClient, repository: &str, file: &str) -> anyhow::Result<PathBuf> {
+    let (owner, name) = hf_hub::split_id(repository);
+    let repository = client.model(owner, name);
+    let download = || repository.download_file().filename(file);
+    if let Ok(cached) = download().local_files_only(true).send().await {
+        return Ok(cached);
+    }
+    let progress = Arc::new(Progress::show(file));
+    tokio::select! {
+        path = download().progress(progress.clone()).send() => Ok(path?),
+        () = progress.stalled() => bail!("nothing arrived for {STALL_LIMIT:?}"),
     }
 }
 
-impl ProgressHandler for Bar {
+struct Progress {
+    bar: ProgressBar,
+    advanced: Notify,
+}
+
+impl Progress {
+    fn show(file: &str) -> Self {
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}");
+        let bar = ProgressBar::no_length()
+            .with_style(style.expect("the template is valid"))
+            .with_message(file.to_owned())
+            .with_finish(ProgressFinish::AndClear);
+        bar.tick();
+        Self { bar, advanced: Notify::new() }
+    }
+
+    fn reach(&self, bytes: u64) {
+        if bytes != self.bar.position() {
+            self.bar.set_position(bytes);
+            self.advanced.notify_one();
+        }
+    }
+
+    async fn stalled(&self) {
+        while tokio::time::timeout(STALL_LIMIT, self.advanced.notified()).await.is_ok() {}
+    }
+}
+
+impl ProgressHandler for Progress {
     fn on_progress(&self, event: &ProgressEvent) {
         let ProgressEvent::Download(event) = event else { return };
         match event {
-            DownloadEvent::Start { total_bytes, .. } => {
-                self.0.set_length(*total_bytes);
-                self.0.set_draw_target(ProgressDrawTarget::stderr());
-            }
+            DownloadEvent::Start { total_bytes, .. } => self.bar.set_length(*total_bytes),
             DownloadEvent::Progress { files } => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed));
+                files.iter().for_each(|file| self.reach(file.bytes_completed))
             }
             DownloadEvent::AggregateProgress { bytes_completed, .. } => {
-                self.0.set_position(*bytes_completed)
+                self.reach(*bytes_completed)
             }
-            DownloadEvent::Complete => self.0.finish(),
+            DownloadEvent::Complete => self.bar.finish_and_clear(),
         }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_that_never_answers_is_an_error() -> anyhow::Result<()> {
+    let (silent, cache) = (std::net::TcpListener::bind("127.0.0.1:0")?, tempfile::tempdir()?);
+    let endpoint = format!("http://{}", silent.local_addr()?);
+    let client =
+        HFClient::builder().endpoint(endpoint).token("none").cache_dir(cache.path()).build()?;
+    let error = fetch_with(&client, "owner/name", "file").await.unwrap_err();
+    assert_eq!(error.to_string(), "nothing arrived for 300s");
+    Ok(())
 }

@@ -1,18 +1,18 @@
 //! The ONNX device that needs nothing installed.
 
 mod convert;
+mod session;
 
-use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::Context;
 use fanin::{
-    Call, DType, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Port, Program, Reply,
-    Signature, Workers, async_trait,
+    Call, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Workers, async_trait,
 };
-use rten::{ModelOptions, NodeId, RunOptions, ThreadPool};
+use rten::ThreadPool;
+use session::Session;
 
-use crate::model::{ModelFile, in_file, read_signature};
+use crate::model::{ModelFile, in_file};
 
 /// Runs ONNX models on the CPU with [rten], an engine written in Rust.
 ///
@@ -77,8 +77,10 @@ impl Device for Embedded {
                 (path.clone(), threads.clone(), program.signature().cloned());
             move || Session::load(&path, given, threads)
         });
-        let (session, signature) =
-            loading.await.map_err(|cause| in_file(path, &cause.into()))??;
+        let (session, signature) = loading
+            .await
+            .unwrap_or_else(|panic| Err(panic.into()))
+            .map_err(|cause| in_file(path, &cause))?;
         let (session, info) = (Arc::new(session), signature.into());
         Ok(Arc::new(ModelKernel { session, info, workers: context.workers()? }))
     }
@@ -101,86 +103,4 @@ impl Kernel for ModelKernel {
         let session = self.session.clone();
         self.workers.run(call, move |call| session.run(call)).await
     }
-}
-
-struct Session {
-    model: rten::Model,
-    inputs: Vec<Endpoint>,
-    outputs: Vec<Endpoint>,
-    threads: Arc<ThreadPool>,
-}
-
-/// A model's input or output, as declared and as rten knows it.
-struct Endpoint {
-    name: String,
-    dtype: DType,
-    id: NodeId,
-}
-
-impl Session {
-    fn load(
-        path: &Path,
-        given: Option<Signature>,
-        threads: Arc<ThreadPool>,
-    ) -> anyhow::Result<(Self, Signature)> {
-        let declared = read_signature(path)?;
-        let signature = given.unwrap_or_else(|| declared.clone());
-        let load = || {
-            let mut options = ModelOptions::with_all_ops();
-            options.prepack_weights(true);
-            // rten goes by the extension, and needs a path only to find weights in other files.
-            let model = match path.extension() {
-                Some(extension) if extension.eq_ignore_ascii_case("onnx") => {
-                    options.load_file(path)?
-                }
-                _ => options.load(std::fs::read(path)?)?,
-            };
-            let inputs = endpoints("input", &model, signature.inputs(), declared.inputs())?;
-            let outputs = endpoints("output", &model, signature.outputs(), declared.outputs())?;
-            Ok(Self { model, inputs, outputs, threads })
-        };
-        Ok((load().map_err(|cause| in_file(path, &cause))?, signature))
-    }
-
-    fn run(&self, call: &Call) -> anyhow::Result<Reply> {
-        let mut inputs = Vec::with_capacity(self.inputs.len());
-        for (index, input) in self.inputs.iter().enumerate() {
-            inputs.push((input.id, convert::narrow(&input.name, call.input(index)?)?));
-        }
-        let wanted: Vec<_> = self.outputs.iter().map(|output| output.id).collect();
-        let options = RunOptions::default().with_thread_pool(Some(self.threads.clone()));
-        let values = self.model.run(inputs, &wanted, Some(options))?;
-
-        let outputs = values.into_iter().zip(&self.outputs).enumerate();
-        outputs
-            .map(|(index, (value, output))| convert::widen(value, output.dtype, call, index))
-            .collect()
-    }
-}
-
-/// Looks up `ports`, which may be a caller's correction of the `declared` ones.
-fn endpoints(
-    side: &str,
-    model: &rten::Model,
-    ports: &[Port],
-    declared: &[Port],
-) -> anyhow::Result<Vec<Endpoint>> {
-    let dtype = |port: &Port| port.ty().spec()?.dtype();
-    let endpoint = |port: &Port| {
-        let name = port.name();
-        let missing = || anyhow!("the model has no {side} {name:?}");
-        let own =
-            declared.iter().find(|own| own.name() == name).and_then(dtype).ok_or_else(missing)?;
-        ensure!(dtype(port) == Some(own), "{side} {name:?} is of type {own}, not {}", port.ty());
-        ensure!(
-            convert::supports(own),
-            "{side} {name:?} is of type {own}, which the embedded device cannot compute"
-        );
-        Ok(Endpoint {
-            name: name.to_owned(),
-            dtype: own,
-            id: model.find_node(name).ok_or_else(missing)?,
-        })
-    };
-    ports.iter().map(endpoint).collect()
 }
