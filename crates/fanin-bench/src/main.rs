@@ -4,6 +4,7 @@ mod dag;
 mod measure;
 mod model;
 mod peer;
+mod pool;
 mod report;
 mod scale;
 
@@ -41,6 +42,8 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         model: Option<std::path::PathBuf>,
     },
+    /// The compute pool: launches, offloads, floods of jobs, and its effect on Tokio's timers.
+    Pool,
     /// Load and run time for each node, from 1,000 to 100,000 nodes.
     Scale,
 }
@@ -56,6 +59,7 @@ fn main() -> anyhow::Result<()> {
             dag::run(&mut bench, deadlines)?;
         }
         Command::Model { model } => model::run(&mut bench, model)?,
+        Command::Pool => pool::run(&mut bench)?,
         Command::Scale => scale::run(&mut bench)?,
     }
     bench.finish()

@@ -70,9 +70,13 @@ impl Bench {
         Ok(self.report.case(case, unit, &samples)?)
     }
 
+    pub fn print_geometric_means(&self) -> anyhow::Result<()> {
+        Ok(self.report.summary()?)
+    }
+
     pub fn finish(self) -> anyhow::Result<()> {
         anyhow::ensure!(!self.report.is_empty(), "no such case or contender");
-        Ok(self.report.summary()?)
+        Ok(())
     }
 }
 

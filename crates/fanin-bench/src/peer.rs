@@ -1,4 +1,4 @@
-//! Contenders in C++, which run as child processes and time themselves.
+//! Contenders in C or C++, which run as child processes and time themselves.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -7,21 +7,34 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use tempfile::TempDir;
 
+pub enum Language {
+    C,
+    Cpp,
+}
+
 pub struct PeerProgram(TempDir);
 
 impl PeerProgram {
     /// Fails if the compiler or a library is missing.
-    pub fn compile(source: &str, flags: &[&str]) -> anyhow::Result<Self> {
+    pub fn compile(language: Language, source: &str, flags: &[&str]) -> anyhow::Result<Self> {
+        let (compiler, standard, file) = match language {
+            Language::C => ("cc", "-std=gnu11", "peer.c"),
+            Language::Cpp => ("c++", "-std=c++17", "peer.cpp"),
+        };
         let folder = TempDir::new()?;
-        std::fs::write(folder.path().join("peer.cpp"), source)?;
-        let output = Command::new("c++")
+        std::fs::write(folder.path().join(file), source)?;
+        let output = Command::new(compiler)
             .current_dir(&folder)
-            .args(["-std=c++17", "-O3", "-DNDEBUG", "-pthread", "-o", "peer", "peer.cpp"])
+            .args([standard, "-O3", "-DNDEBUG", "-pthread", "-o", "peer", file])
             .args(flags)
             .output()
-            .context("cannot run c++")?;
+            .with_context(|| format!("cannot run {compiler}"))?;
         let complaint = String::from_utf8_lossy(&output.stderr);
-        ensure!(output.status.success(), "{}", complaint.lines().next().unwrap_or("c++ failed"));
+        ensure!(
+            output.status.success(),
+            "{}",
+            complaint.lines().next().unwrap_or("the compiler failed")
+        );
         Ok(Self(folder))
     }
 
@@ -33,6 +46,10 @@ impl PeerProgram {
         Ok(Peer { child, answers })
     }
 }
+
+/// Makes every warning an error, which is how tests lint a peer.
+#[cfg(test)]
+pub const STRICT: [&str; 3] = ["-Wall", "-Wextra", "-Werror"];
 
 pub struct Peer {
     child: Child,

@@ -7,6 +7,7 @@ use crossbeam_deque::Worker;
 
 use crate::placement::Placer;
 use crate::pool::Shared;
+use crate::spin::Spin;
 use crate::worker::{self, Setup};
 use crate::{Placement, Pool, SpinPolicy, denormals};
 
@@ -109,10 +110,11 @@ impl PoolBuilder {
     /// If the number of threads is not from 1 to 4,096, a core is not allowed, the platform lacks
     /// an option, the OS refuses, or a start hook panics. Threads that had started then exit.
     pub fn build(self) -> io::Result<Pool> {
+        let cores = thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let threads = match (self.threads, &self.placement) {
             (Some(threads), _) => threads,
-            (None, Placement::Cores(cores)) => cores.len().max(1),
-            (None, _) => thread::available_parallelism().map_or(1, NonZeroUsize::get),
+            (None, Placement::Cores(listed)) => listed.len().max(1),
+            (None, _) => cores,
         };
         if !(1..=MAX_THREADS).contains(&threads) {
             let message =
@@ -127,8 +129,8 @@ impl PoolBuilder {
         let queues: Vec<_> = (0..threads).map(|_| Worker::new_fifo()).collect();
         let stealers = queues.iter().map(Worker::stealer).collect();
         let placer = Placer::new(threads, &self.placement)?;
-        let shared = Arc::new(Shared::new(stealers, placer, self.flush_denormals));
-        shared.spin.set(self.spin);
+        let spin = Spin::new(self.spin, threads, cores);
+        let shared = Arc::new(Shared::new(stealers, placer, spin, self.flush_denormals));
 
         let setup = Arc::new(self.setup);
         let (report, reports) = mpsc::channel();

@@ -41,7 +41,11 @@ impl<T: Send + 'static> Job<T> {
                 Some(span) => span.in_scope(job),
                 None => job(),
             }));
-            _ = sender.send(result.map_err(|payload| JobError::from_panic(&*payload)));
+            match result {
+                Ok(output) => _ = sender.send(Ok(output)),
+                // Sent before the payload is dropped, which may panic too.
+                Err(payload) => _ = sender.send(Err(JobError::from_panic(&*payload))),
+            }
         };
         (Self(receiver), Box::new(work))
     }

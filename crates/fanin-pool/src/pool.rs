@@ -171,13 +171,14 @@ impl Shared {
     pub(crate) fn new(
         stealers: Box<[Stealer<Work>]>,
         placer: Placer,
+        spin: Spin,
         flushes_denormals: bool,
     ) -> Self {
         Self {
             injector: Injector::new(),
             board: Board::default(),
             sleep: Sleep::new(stealers.len()).into(),
-            spin: Spin::default(),
+            spin,
             placer,
             flushes_denormals,
             is_closed: CachePadded::default(),

@@ -6,6 +6,11 @@ use std::time::{Duration, Instant};
 
 use crate::Pool;
 
+/// Looking more often would keep pulling away the cache lines that busy threads write.
+const BETWEEN_LOOKS: Duration = Duration::from_nanos(400);
+/// Yielding sooner invites the OS to put the threads that a worker wakes on that worker's core.
+const YIELD_AFTER: Duration = Duration::from_micros(50);
+
 /// How long an idle worker spins before it sleeps. Waking a sleeper takes tens of microseconds; a
 /// spinning worker starts within about one, and uses a core meanwhile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,12 +62,20 @@ impl Drop for LowLatency {
 /// The policy in force. These are only hints, so they need no ordering.
 #[derive(Default)]
 pub(crate) struct Spin {
+    /// Whether a spinning worker is likely to be keeping the thread that it waits for off a core.
+    lacks_cores: bool,
     usual_nanos: AtomicU64,
     low_latency_nanos: AtomicU64,
     guards: AtomicUsize,
 }
 
 impl Spin {
+    pub(crate) fn new(policy: SpinPolicy, threads: usize, cores: usize) -> Self {
+        let spin = Self { lacks_cores: cores == 1 || threads > cores, ..Self::default() };
+        spin.set(policy);
+        spin
+    }
+
     pub(crate) fn set(&self, policy: SpinPolicy) {
         let nanos = |limit: Duration| u64::try_from(limit.as_nanos()).unwrap_or(u64::MAX);
         self.usual_nanos.store(nanos(policy.usual), Relaxed);
@@ -78,12 +91,19 @@ impl Spin {
                 0 => &self.usual_nanos,
                 _ => &self.low_latency_nanos,
             };
-            let spent = start.get_or_insert_with(Instant::now).elapsed();
-            let goes_on = spent < Duration::from_nanos(limit.load(Relaxed));
-            if goes_on {
-                std::thread::yield_now();
+            let start = *start.get_or_insert_with(Instant::now);
+            let spent = start.elapsed();
+            if spent >= Duration::from_nanos(limit.load(Relaxed)) {
+                return false;
             }
-            goes_on
+            if self.lacks_cores || spent >= YIELD_AFTER {
+                std::thread::yield_now();
+            } else {
+                while start.elapsed() < spent + BETWEEN_LOOKS {
+                    std::hint::spin_loop();
+                }
+            }
+            true
         }
     }
 }

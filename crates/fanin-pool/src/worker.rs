@@ -4,6 +4,7 @@ use std::cell::{Cell, OnceCell};
 use std::io;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
 use crossbeam_deque::{Steal, Worker};
 use thread_priority::ThreadPriority;
@@ -16,6 +17,11 @@ use crate::pool::Shared;
 
 /// A worker looks outside first on every this many jobs, so that jobs which spawn jobs starve nobody.
 const FAIRNESS: u32 = 32;
+
+/// Help that is over sooner than this cost its launch more in shared cache lines than it saved.
+const WORTHWHILE_HELP: Duration = Duration::from_micros(2);
+/// After such help a worker ignores launches for twice as long as last time, up to this.
+const LONGEST_RELUCTANCE: Duration = Duration::from_micros(16);
 
 type Hook = Box<dyn Fn(usize) + Send + Sync>;
 
@@ -98,47 +104,52 @@ impl Local {
 
     fn serve(&self) {
         let sleep = &self.shared.sleep;
-        let mut is_searching = false;
+        let mut reluctance = Duration::ZERO;
         for turn in (0..FAIRNESS).cycle() {
-            let at_hand = if is_searching { None } else { self.find(turn == 0) };
-            let found = match at_hand {
-                Some(found) => found,
-                None => {
-                    if !std::mem::take(&mut is_searching) {
-                        sleep.start_searching();
-                    }
-                    let Some(found) = self.search() else { return };
-                    sleep.found_work(|| self.shared.has_work());
-                    found
-                }
-            };
-            match found {
-                Found::Job(work) => contain(work),
-                Found::Launch(seat) => {
-                    contain(|| seat.help(self.index));
-                    // Before the launch can return, or its caller's next would wake another worker.
-                    sleep.start_searching();
-                    is_searching = true;
-                    drop(seat);
-                }
+            let mut found = self.find(turn == 0);
+            if found.is_none() {
+                sleep.start_searching();
+                found = self.search(Duration::ZERO);
             }
+            while let Some(Found::Launch(seat)) = found {
+                let start = Instant::now();
+                contain(|| seat.help(self.index));
+                // Before the launch can return, or its caller's next would wake another worker.
+                sleep.start_searching();
+                drop(seat);
+                reluctance = match start.elapsed() {
+                    help if help < WORTHWHILE_HELP => {
+                        (reluctance * 2).clamp(WORTHWHILE_HELP, LONGEST_RELUCTANCE)
+                    }
+                    _ => Duration::ZERO,
+                };
+                found = self.search(reluctance);
+            }
+            let Some(Found::Job(work)) = found else { return };
+            contain(work);
         }
     }
 
-    /// Spins, then sleeps, until there is work. `None` when the pool has ended.
-    fn search(&self) -> Option<Found> {
-        loop {
-            let mut spin = self.shared.spin.spinner();
-            loop {
-                if let Some(found) = self.find(false) {
-                    return Some(found);
-                }
-                if !spin() {
-                    break;
-                }
+    /// From searching to busy: spins, then sleeps, until there is work. `None` when the pool has ended.
+    fn search(&self, reluctance: Duration) -> Option<Found> {
+        let (sleep, has_work) = (&self.shared.sleep, || self.shared.has_work());
+        let mut spin = self.shared.spin.spinner();
+        let mut found = None;
+        if !reluctance.is_zero() {
+            let start = Instant::now();
+            while found.is_none() && start.elapsed() < reluctance && spin() {
+                found = self.find_job(true).map(Found::Job);
             }
-            if !self.shared.sleep.sleep(|| self.shared.has_work()) {
-                return None;
+        }
+        loop {
+            if let Some(found) = found.or_else(|| self.find(true)) {
+                sleep.found_work(has_work);
+                return Some(found);
+            }
+            found = None;
+            if !spin() {
+                sleep.sleep(has_work).then_some(())?;
+                spin = self.shared.spin.spinner();
             }
         }
     }
@@ -147,12 +158,15 @@ impl Local {
     #[inline]
     fn find(&self, outside_first: bool) -> Option<Found> {
         // A launch comes first, because its caller is a thread that waits.
-        if let Some(seat) = self.shared.board.take_seat() {
-            return Some(Found::Launch(seat));
-        }
-        let outside = if outside_first { self.take_injected() } else { None };
-        let job = outside.or_else(|| self.queue.pop()).or_else(|| self.take_injected());
-        job.or_else(|| self.steal()).map(Found::Job)
+        let seat = self.shared.board.take_seat().map(Found::Launch);
+        seat.or_else(|| self.find_job(outside_first).map(Found::Job))
+    }
+
+    #[inline]
+    fn find_job(&self, outside_first: bool) -> Option<Work> {
+        let (outside, own) = (|| self.take_injected(), || self.queue.pop());
+        let job = if outside_first { outside().or_else(own) } else { own().or_else(outside) };
+        job.or_else(|| self.steal())
     }
 
     fn take_injected(&self) -> Option<Work> {

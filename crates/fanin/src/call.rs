@@ -2,6 +2,7 @@ use std::any::type_name;
 use std::fmt;
 use std::sync::Arc;
 
+use fanin_pool::Pool;
 use tokio::time::Instant;
 
 use crate::engine::Lease;
@@ -133,6 +134,16 @@ impl Call {
         found.ok_or_else(|| {
             error!(InvalidInput, "the request has no context of type {}", type_name::<T>())
         })
+    }
+
+    /// The compute pool, on which blocking closures run. They can split a loop over its threads with
+    /// [`Pool::parallel_for`], and async ones with [`Pool::parallel_for_async`].
+    ///
+    /// # Errors
+    /// If this starts the pool, and the OS refuses a thread.
+    pub fn pool(&self) -> Result<&Pool> {
+        let pool = self.claim.lease.plan.executor.compute_pool();
+        pool.map_err(|cause| error!(KernelFailed, "cannot start the compute pool: {cause}"))
     }
 
     /// The run's id.

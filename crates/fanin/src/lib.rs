@@ -50,6 +50,7 @@ pub mod test;
 mod workers;
 
 pub use async_trait::async_trait;
+pub use fanin_pool as pool;
 pub use fanin_tensor::{
     BufferStats, DType, Dim, Element, Spec, Tensor, TensorError, TensorMut, bf16, f16,
 };

@@ -1,4 +1,3 @@
-use std::io;
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
@@ -17,13 +16,13 @@ pub struct Workers(Threads);
 
 #[derive(Clone, Debug)]
 enum Threads {
-    Own(Pool),
+    Pool(Pool),
     Tokio(Arc<Semaphore>),
 }
 
 impl Workers {
-    pub(crate) fn start(name: &str, threads: NonZeroUsize) -> io::Result<Self> {
-        Ok(Self(Threads::Own(Pool::builder().name(name).threads(threads.get()).build()?)))
+    pub(crate) fn on_pool(pool: Pool) -> Self {
+        Self(Threads::Pool(pool))
     }
 
     pub(crate) fn on_tokio(threads: NonZeroUsize) -> Self {
@@ -52,7 +51,7 @@ impl Workers {
                 .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
         };
         match &self.0 {
-            Threads::Own(pool) => pool.spawn(job).await?,
+            Threads::Pool(pool) => pool.spawn(job).await?,
             Threads::Tokio(threads) => {
                 let thread = threads.clone().acquire_owned().await?;
                 let span = fanin_pool::CarriedSpan::capture(Span::none);
@@ -66,12 +65,6 @@ impl Workers {
                 // The job catches its own panics, so only a stopping runtime can fail the join.
                 AbortOnDropHandle::new(job).await.map_err(|_| Error::runtime_stopped())?
             }
-        }
-    }
-
-    pub(crate) async fn stop(&self) {
-        if let Threads::Own(pool) = &self.0 {
-            pool.shutdown().await;
         }
     }
 }

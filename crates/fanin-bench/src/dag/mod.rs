@@ -90,7 +90,7 @@ pub fn run(bench: &mut Bench, deadlines: bool) -> anyhow::Result<()> {
             bench.compare(&name, "ns/node", contenders)?;
         }
     }
-    Ok(())
+    bench.print_geometric_means()
 }
 
 fn sampler<C: Contender>(runtime: &Arc<Runtime>, case: &Case) -> anyhow::Result<Sampler<'static>> {

@@ -2,7 +2,7 @@
 
 use super::Case;
 use crate::measure::{Sampler, per_operation};
-use crate::peer::{Peer, PeerProgram};
+use crate::peer::{Language, Peer, PeerProgram};
 
 /// Contenders and their node policies. A lightweight node runs inside its parent, even if it has
 /// siblings, so it gives up their parallelism.
@@ -11,6 +11,7 @@ pub const POLICIES: [(&str, &str); 2] =
 
 pub fn compile(extra_flags: &[&str]) -> anyhow::Result<PeerProgram> {
     PeerProgram::compile(
+        Language::Cpp,
         include_str!("../../peers/onetbb.cpp"),
         &[&["-ltbb"], extra_flags].concat(),
     )
@@ -40,7 +41,7 @@ pub(super) fn sampler(
 #[test]
 #[ignore = "needs a C++ compiler and oneTBB; see tests/interop/run"]
 fn the_peer_compiles_cleanly_and_keeps_dependency_order() -> anyhow::Result<()> {
-    let program = compile(&["-Wall", "-Wextra", "-Werror"])?;
+    let program = compile(&crate::peer::STRICT)?;
     for shape in super::Shape::all() {
         let case = Case { shape: shape.into(), callers: 2, limit: None };
         for (_, policy) in POLICIES {

@@ -27,6 +27,7 @@ impl Grain {
 
     /// Makes shards of exactly `items`, apart from the last, whatever the number of threads. Zero
     /// makes one shard.
+    #[inline]
     pub fn blocks(items: usize) -> Self {
         Self { least: if items == 0 { usize::MAX } else { items }, is_exact: true }
     }
@@ -41,13 +42,19 @@ pub(super) struct Cursor {
     grain: Grain,
     /// How many threads are worth using.
     pub(super) threads: usize,
+    /// The part of the rest that a thread claims for each unit of its speed: half of its fair share,
+    /// in units of 2^-32.
+    part_per_speed: u64,
 }
 
 impl Cursor {
+    #[inline]
     pub(super) fn new(len: usize, grain: Grain, threads: usize) -> Self {
         let most_shards =
             if grain.is_exact { len.div_ceil(grain.least) } else { len / grain.least };
-        Self { next: AtomicUsize::new(0), len, grain, threads: most_shards.clamp(1, threads) }
+        let threads = most_shards.clamp(1, threads);
+        let part_per_speed = (1 << 32) / (2 * threads as u64 * u64::from(AVERAGE_SPEED));
+        Self { next: AtomicUsize::new(0), len, grain, threads, part_per_speed }
     }
 
     /// The next range for a thread of this `speed`.
@@ -61,16 +68,16 @@ impl Cursor {
         Some(self.next.fetch_update(Relaxed, Relaxed, advance).ok()?..end)
     }
 
-    /// Half of what would be this thread's part of the rest.
     #[inline]
     fn share(&self, left: usize, speed: u32) -> usize {
         let least = self.grain.least;
         if self.threads == 1 || left <= least {
             return left;
         }
-        let fraction = f64::from(speed) / f64::from(AVERAGE_SPEED) / (2 * self.threads) as f64;
-        let share = ((left as f64 * fraction) as usize).clamp(least, left);
+        let share = ((left as u128 * u128::from(u64::from(speed) * self.part_per_speed)) >> 32)
+            .clamp(least as u128, left as u128) as usize;
         match self.grain.is_exact {
+            true if least == 1 => share,
             true => share - share % least,
             false if left - share < least => left,
             false => share,

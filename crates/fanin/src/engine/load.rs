@@ -30,7 +30,7 @@ pub(crate) struct Loaded {
     /// Each value's name and type, as narrow as its kernel's signature makes it.
     pub(super) ports: Vec<Port>,
     pub(super) schedules: Schedules,
-    pub(super) executor: Arc<Shared>,
+    pub(crate) executor: Arc<Shared>,
 }
 
 /// A node's values in its kernel's order.

@@ -1,11 +1,11 @@
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
-use parking_lot::Mutex;
+use fanin_pool::{Pool, SpinPolicy};
 use tokio::sync::Semaphore;
 
-use crate::{Device, Workers};
+use crate::{Device, Workers, host};
 
 /// A device, with what its executor keeps for it.
 pub(crate) struct Attached {
@@ -15,7 +15,10 @@ pub(crate) struct Attached {
     /// The one queue before the device, if it limits its calls.
     pub(crate) queue: Option<Arc<Semaphore>>,
     slots: Option<NonZeroUsize>,
-    workers: Mutex<Option<Workers>>,
+    /// The application's pool, which the executor uses in place of its own and does not stop.
+    pub(super) given_pool: Option<Pool>,
+    own_pool: OnceLock<Pool>,
+    on_tokio: Option<Workers>,
 }
 
 impl Attached {
@@ -27,24 +30,42 @@ impl Attached {
         use_spawn_blocking: bool,
     ) -> Self {
         let queue = slots.map(|slots| Arc::new(Semaphore::new(slots.get())));
-        let workers = use_spawn_blocking.then(|| Workers::on_tokio(slots.unwrap_or(threads)));
-        Self { name, device, threads, queue, slots, workers: workers.into() }
+        let on_tokio = use_spawn_blocking.then(|| Workers::on_tokio(slots.unwrap_or(threads)));
+        Self {
+            name,
+            device,
+            threads,
+            queue,
+            slots,
+            given_pool: None,
+            own_pool: OnceLock::new(),
+            on_tokio,
+        }
     }
 
     pub(crate) fn workers(&self) -> io::Result<Workers> {
-        let mut workers = self.workers.lock();
-        if let Some(started) = &*workers {
-            return Ok(started.clone());
-        }
-        let name = format!("fanin-{}", self.name);
-        Ok(workers.insert(Workers::start(&name, self.slots.unwrap_or(self.threads))?).clone())
+        self.on_tokio.clone().map_or_else(|| self.pool().cloned().map(Workers::on_pool), Ok)
     }
 
-    pub(super) async fn stop_workers(&self) {
-        let workers = self.workers.lock().clone();
-        if let Some(workers) = workers {
-            workers.stop().await;
+    /// Starts the threads if nobody has yet.
+    pub(crate) fn pool(&self) -> io::Result<&Pool> {
+        if let Some(pool) = self.given_pool.as_ref().or(self.own_pool.get()) {
+            return Ok(pool);
         }
+        // Other devices' workers mostly wait for something, and spinning would take its cores.
+        let spin =
+            if *self.name == *host::BLOCKING { SpinPolicy::default() } else { SpinPolicy::NEVER };
+        let threads = self.slots.unwrap_or(self.threads).get();
+        let pool = Pool::builder()
+            .name(format!("fanin-{}", self.name))
+            .threads(threads)
+            .spin(spin)
+            .build()?;
+        Ok(self.own_pool.get_or_init(|| pool))
+    }
+
+    pub(super) fn started_pool(&self) -> Option<&Pool> {
+        self.own_pool.get()
     }
 
     pub(super) fn busy_slots(&self) -> usize {

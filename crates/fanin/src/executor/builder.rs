@@ -2,6 +2,7 @@ use std::fmt;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
+use fanin_pool::Pool;
 use fanin_tensor::BufferPool;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
@@ -11,11 +12,15 @@ use crate::device::CpuClaim;
 use crate::error::error;
 use crate::{Device, DeviceInfo, Host, Result, host};
 
+/// The position of the built-in device for blocking closures.
+pub(super) const BLOCKING_DEVICE: usize = 1;
+
 /// Options for an [`Executor`].
 #[must_use]
 pub struct ExecutorBuilder {
     devices: Vec<(Arc<str>, Arc<dyn Device>)>,
     threads: Option<usize>,
+    pool: Option<Pool>,
     runtime: Option<Handle>,
     max_idle_states: usize,
     max_idle_bytes: usize,
@@ -28,6 +33,7 @@ impl ExecutorBuilder {
         Self {
             devices: Vec::new(),
             threads: None,
+            pool: None,
             runtime: None,
             max_idle_states: 128,
             max_idle_bytes: 256 << 20,
@@ -46,6 +52,14 @@ impl ExecutorBuilder {
     /// at once. The default is the number of cores that the process may use.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
+        self
+    }
+
+    /// Runs blocking closures on this pool, one for each of its threads, in place of a pool of the
+    /// executor's own. Use it to choose cores, priority or spinning, or to share threads with other
+    /// work. Shutting the executor down leaves the pool running.
+    pub fn pool(mut self, pool: Pool) -> Self {
+        self.pool = Some(pool);
         self
     }
 
@@ -96,7 +110,10 @@ impl ExecutorBuilder {
         };
         let built_in: [(Arc<str>, Arc<dyn Device>); 2] = [
             (host::ASYNC.into(), Arc::new(Host::new())),
-            (host::BLOCKING.into(), Arc::new(Host::new().slots(budget.get()))),
+            (
+                host::BLOCKING.into(),
+                Arc::new(Host::new().slots(self.pool.as_ref().map_or(budget.get(), Pool::threads))),
+            ),
         ];
         let named: Vec<_> = built_in.into_iter().chain(self.devices).collect();
         let infos: Vec<_> = named.iter().map(|(_, device)| device.info()).collect();
@@ -123,6 +140,8 @@ impl ExecutorBuilder {
             };
             devices.push(Attached::new(name, device, threads, slots, self.use_spawn_blocking));
         }
+
+        devices[BLOCKING_DEVICE].given_pool = self.pool;
 
         Ok(Executor(Arc::new(Shared {
             devices,

@@ -7,9 +7,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use fanin_pool::Pool;
 use fanin_tensor::BufferPool;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 pub(crate) use attached::Attached;
@@ -37,6 +39,13 @@ pub(crate) struct Shared {
     /// Counts loads in progress, and plans until their tasks are joined and their kernels dropped.
     pub(crate) tracker: TaskTracker,
     plans: Mutex<Plans>,
+}
+
+impl Shared {
+    /// The threads of blocking closures.
+    pub(crate) fn compute_pool(&self) -> std::io::Result<&Pool> {
+        self.devices[builder::BLOCKING_DEVICE].pool()
+    }
 }
 
 #[derive(Default)]
@@ -99,7 +108,9 @@ impl Executor {
     pub async fn shutdown(&self) {
         self.close();
         self.0.tracker.wait().await;
-        self.stop_threads().await;
+        for pool in self.started_pools() {
+            pool.shutdown().await;
+        }
     }
 
     /// As [`Executor::shutdown`], once the application's `token` is cancelled. Spawn or join the
@@ -121,14 +132,23 @@ impl Executor {
     /// # Panics
     /// Outside a Tokio runtime with timers.
     pub async fn shutdown_timeout(&self, limit: Duration) -> Result<(), Stuck> {
+        let start = Instant::now();
         self.close();
         if tokio::time::timeout(limit, self.0.tracker.wait()).await.is_err() {
             let stuck = Stuck::new(limit, &self.runs());
             self.cancel_runs();
             return Err(stuck);
         }
-        // Outside the limit: the threads are idle, and a paused clock would jump while they exit.
-        self.stop_threads().await;
+        for pool in self.started_pools() {
+            // Not under a Tokio timer, which a paused clock would jump to while the threads exit.
+            let (pool, left) = (pool.clone(), limit.saturating_sub(start.elapsed()));
+            if !tokio::task::spawn_blocking(move || pool.shutdown_blocking(left))
+                .await
+                .unwrap_or(false)
+            {
+                return Err(Stuck::new(limit, &[]));
+            }
+        }
         Ok(())
     }
 
@@ -157,10 +177,8 @@ impl Executor {
         self.0.tracker.close();
     }
 
-    async fn stop_threads(&self) {
-        for device in &self.0.devices {
-            device.stop_workers().await;
-        }
+    fn started_pools(&self) -> impl Iterator<Item = &Pool> {
+        self.0.devices.iter().filter_map(Attached::started_pool)
     }
 
     fn plans(&self) -> Vec<Arc<Loaded>> {

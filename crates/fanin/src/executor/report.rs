@@ -71,7 +71,7 @@ impl Stuck {
     }
 
     /// The runs whose work had not ended, those inside a kernel first. There are none if what is
-    /// left is a load, or idle tasks whose runtime has not yet joined them.
+    /// left is a load, a job on the compute pool, or idle tasks that have not been joined yet.
     pub fn runs(&self) -> &[StuckRun] {
         &self.runs
     }
@@ -83,7 +83,7 @@ impl fmt::Display for Stuck {
         write!(f, "shutdown gave up after {:?}", self.limit)?;
         if self.runs.is_empty() {
             return f
-                .write_str(": no run is left, but a graph is still loading or idle tasks are still being joined");
+                .write_str(": no run is left, but a graph is still loading, or tasks or threads are still ending");
         }
         for (index, run) in self.runs.iter().take(SHOWN).enumerate() {
             write!(f, "{} {run}", if index == 0 { ":" } else { ";" })?;

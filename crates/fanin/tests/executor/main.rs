@@ -7,6 +7,7 @@ mod closures;
 mod devices;
 mod failures;
 mod graphs;
+mod pool;
 mod random;
 mod runtimes;
 mod scale;

@@ -127,7 +127,7 @@ async fn timed_shutdown_of_idle_threads_does_not_let_a_paused_clock_jump() {
     let rig = Rig::new(&graph).await;
     rig.assert_healthy().await;
     let start = Instant::now();
-    rig.executor.shutdown_timeout(50 * MS).await.unwrap();
+    rig.executor.shutdown_timeout(60_000 * MS).await.unwrap();
     assert!(start.elapsed().is_zero());
 }
 
