@@ -11,6 +11,9 @@ mod manual {
     #[doc = include_str!("../../docs/guide.md")]
     struct Guide;
 
+    #[doc = include_str!("../../docs/pool.md")]
+    struct Pool;
+
     #[doc = include_str!("../../docs/testing.md")]
     struct Testing;
 }

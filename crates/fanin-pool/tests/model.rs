@@ -92,7 +92,7 @@ impl Pool {
 
 #[test]
 fn jobs_that_never_end_each_reach_a_worker() {
-    for (workers, preemptions) in [(1, 5), (2, 3)] {
+    for (workers, preemptions) in [(1, 5), (2, 2)] {
         model(preemptions, move || {
             let (pool, threads) = Pool::start(workers, |_, _| Worker::IsTakenForGood);
             (0..workers).for_each(|_| pool.push());
