@@ -16,7 +16,7 @@ static long now(void) {
 static void rest(long nanos) { nanosleep(&(struct timespec){.tv_nsec = nanos}, NULL); }
 
 static void launch(int threads, int tasks, long task_nanos) {
-#pragma omp parallel for num_threads(threads)
+#pragma omp parallel for num_threads(tasks < threads ? tasks : threads)
   for (int task = 0; task < tasks; task++) {
     __asm__ volatile("" : : "r"(task) : "memory");
     if (task_nanos > 0) {

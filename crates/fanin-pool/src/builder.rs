@@ -91,20 +91,22 @@ impl PoolBuilder {
 
     /// Treats subnormal floats as zero in all of the pool's work, which some CPUs compute tens of
     /// times faster. A thread that helps with its own launch does so too, until the launch returns.
-    /// Supported on x86-64 and AArch64.
+    /// Written for x86-64 and AArch64, and tested on x86-64 only.
     ///
     /// # Safety
     /// Rust assumes the default floating-point mode, and calls running Rust code in any other
     /// undefined behaviour, even if it is restored afterwards: the compiler may fold or move
     /// arithmetic as if subnormals were kept. The caller accepts that for every job, shard and hook
-    /// of this pool, and must make sure that none relies on subnormal results for memory safety.
+    /// of this pool, and for threads that these start, which
+    /// inherit the mode (other pools' excepted). The caller must make sure that none relies on subnormal results for memory safety.
     #[expect(unsafe_code)]
     pub unsafe fn flush_denormals(mut self) -> Self {
         self.flush_denormals = true;
         self
     }
 
-    /// Starts the threads, and waits until each has run its start hook.
+    /// Starts the threads, and waits until each has run its start hook. They inherit the calling
+    /// thread's affinity mask and priority.
     ///
     /// # Errors
     /// If the number of threads is not from 1 to 4,096, a core is not allowed, the platform lacks

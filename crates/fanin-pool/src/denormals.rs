@@ -2,21 +2,24 @@
 
 pub(crate) use register::IS_SUPPORTED;
 
-/// Flushes denormals on this thread until it is dropped.
-pub(crate) struct Flushing {
+/// Sets whether this thread flushes denormals, until it is dropped.
+pub(crate) struct Mode {
     before: u64,
 }
 
-impl Flushing {
-    /// Only for a pool whose maker called the unsafe `PoolBuilder::flush_denormals`.
-    pub(crate) fn start() -> Self {
+impl Mode {
+    /// `flush` may be true only for a pool whose maker called the unsafe `flush_denormals`.
+    pub(crate) fn set(flush: bool) -> Option<Self> {
         let before = register::read();
-        register::write(before | register::FLUSH);
-        Self { before }
+        let wanted = if flush { before | register::FLUSH } else { before & !register::FLUSH };
+        (wanted != before).then(|| {
+            register::write(wanted);
+            Self { before }
+        })
     }
 }
 
-impl Drop for Flushing {
+impl Drop for Mode {
     fn drop(&mut self) {
         register::write(self.before);
     }
@@ -69,7 +72,7 @@ mod register {
     }
 }
 
-/// Building a pool that flushes fails here, so these are never called.
+/// Building a pool that flushes fails here, so there is nothing to do.
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod register {
     pub(crate) const IS_SUPPORTED: bool = false;

@@ -15,8 +15,17 @@ pub(crate) type Work = Box<dyn FnOnce() + Send>;
 #[inline]
 pub(crate) fn in_current_span(job: impl FnOnce() + Send + 'static) -> Work {
     match CarriedSpan::capture(Span::none) {
-        Some(span) => Box::new(move || span.in_scope(job)),
+        Some(span) => Box::new(move || span.in_scope(|| contain(job))),
         None => Box::new(job),
+    }
+}
+
+/// Logs a panic that no job's future can report, and goes on.
+pub(crate) fn contain(work: impl FnOnce()) {
+    let Err(payload) = catch_unwind(AssertUnwindSafe(work)) else { return };
+    tracing::error!("work on a compute thread {}", JobError::from_panic(&*payload));
+    if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
+        std::mem::forget(second);
     }
 }
 

@@ -65,7 +65,7 @@ impl Pool {
     }
 
     /// Runs `job` on one of the threads, never on the caller, inside the caller's `tracing` span.
-    /// Jobs start roughly in order, and the queue has no limit.
+    /// Jobs from outside the pool start in order, and the queue has no limit.
     ///
     /// # Errors
     /// The future fails if the job panics, or if the pool is shutting down and the caller is not one
@@ -135,7 +135,7 @@ impl Pool {
     }
 
     /// Refuses new jobs from outside, and waits until the threads have finished every accepted job,
-    /// and those that these spawn, and have run their stop hooks.
+    /// and those that these spawn, and have run their stop hooks. So no job may wait for this.
     ///
     /// # Cancel safety
     /// From its first poll the pool goes on shutting down, even if the future is dropped.
@@ -144,11 +144,15 @@ impl Pool {
         self.shared().stopped.wait().await;
     }
 
-    /// As [`Pool::shutdown`], blocking for at most `limit`. Returns whether the threads have stopped.
+    /// As [`Pool::shutdown`], blocking for at most `limit`. Returns whether the threads have stopped,
+    /// which on one of them is `false` at once.
     #[must_use]
     pub fn shutdown_blocking(&self, limit: Duration) -> bool {
         let shared = self.shared();
         shared.close();
+        if self.current_worker().is_some() {
+            return false;
+        }
         let mut living = shared.living.lock();
         shared.none_living.wait_while_for(&mut living, |living| *living > 0, limit);
         *living == 0
@@ -202,6 +206,10 @@ impl Shared {
         }
         self.sleep.offer(1);
         Ok(())
+    }
+
+    pub(crate) fn spinner(&self) -> impl FnMut() -> bool {
+        self.spin.spinner(self.placer.shares_cores())
     }
 
     pub(crate) fn has_work(&self) -> bool {

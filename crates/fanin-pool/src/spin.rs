@@ -84,7 +84,7 @@ impl Spin {
 
     /// A function that waits a moment and returns `true`, until the limit has passed. It reads the
     /// limit each time, so a change reaches those who are spinning already.
-    pub(crate) fn spinner(&self) -> impl FnMut() -> bool {
+    pub(crate) fn spinner(&self, shares_cores: bool) -> impl FnMut() -> bool {
         let mut start = None;
         move || {
             let limit = match self.guards.load(Relaxed) {
@@ -96,7 +96,7 @@ impl Spin {
             if spent >= Duration::from_nanos(limit.load(Relaxed)) {
                 return false;
             }
-            if self.lacks_cores || spent >= YIELD_AFTER {
+            if self.lacks_cores || shares_cores || spent >= YIELD_AFTER {
                 std::thread::yield_now();
             } else {
                 while start.elapsed() < spent + BETWEEN_LOOKS {

@@ -6,17 +6,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use crossbeam_deque::{Steal, Worker};
+use crossbeam_deque::{Steal, Stealer, Worker};
 use thread_priority::ThreadPriority;
 
 use crate::JobError;
-use crate::denormals::Flushing;
+use crate::denormals::Mode;
 use crate::fork::Seat;
-use crate::job::Work;
+use crate::job::{Work, contain};
 use crate::pool::Shared;
 
-/// A worker looks outside first on every this many jobs, so that jobs which spawn jobs starve nobody.
-const FAIRNESS: u32 = 32;
+/// Once in this many jobs a worker looks outside first, and once at another worker's queue, so that
+/// jobs which spawn jobs starve nobody.
+const FAIRNESS: usize = 32;
 
 /// Help that is over sooner than this cost its launch more in shared cache lines than it saved.
 const WORTHWHILE_HELP: Duration = Duration::from_micros(2);
@@ -56,7 +57,8 @@ pub(crate) fn live(
     setup: &Setup,
     report: mpsc::Sender<io::Result<()>>,
 ) {
-    let _flushing = shared.flushes_denormals.then(Flushing::start);
+    // Either way, as a thread inherits the mode of the one that started it.
+    let _mode = Mode::set(shared.flushes_denormals);
     CURRENT.with(|current| {
         let local = current.get_or_init(|| Local { shared, index, queue, is_serving: true.into() });
         let started = local.start(setup);
@@ -72,15 +74,6 @@ pub(crate) fn live(
         local.shared.placer.depart(index);
         local.shared.worker_exited();
     });
-}
-
-/// Keeps the thread alive through a panic that no job's future can report.
-fn contain(work: impl FnOnce()) {
-    let Err(payload) = catch_unwind(AssertUnwindSafe(work)) else { return };
-    tracing::error!("work on a compute thread {}", JobError::from_panic(&*payload));
-    if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
-        std::mem::forget(second);
-    }
 }
 
 enum Found {
@@ -105,13 +98,13 @@ impl Local {
     fn serve(&self) {
         let sleep = &self.shared.sleep;
         let mut reluctance = Duration::ZERO;
-        for turn in (0..FAIRNESS).cycle() {
-            let mut found = self.find(turn == 0);
+        for turn in (0..FAIRNESS * self.shared.stealers.len()).cycle() {
+            let mut found = self.find(turn);
             if found.is_none() {
                 sleep.start_searching();
                 found = self.search(Duration::ZERO);
             }
-            while let Some(Found::Launch(seat)) = found {
+            while let Some(Found::Launch(mut seat)) = found {
                 let start = Instant::now();
                 contain(|| seat.help(self.index));
                 // Before the launch can return, or its caller's next would wake another worker.
@@ -133,57 +126,53 @@ impl Local {
     /// From searching to busy: spins, then sleeps, until there is work. `None` when the pool has ended.
     fn search(&self, reluctance: Duration) -> Option<Found> {
         let (sleep, has_work) = (&self.shared.sleep, || self.shared.has_work());
-        let mut spin = self.shared.spin.spinner();
-        let mut found = None;
+        let mut spin = self.shared.spinner();
+        // A job first, or one launch after another would starve them all.
+        let mut found = self.find_job(0).map(Found::Job);
         if !reluctance.is_zero() {
             let start = Instant::now();
             while found.is_none() && start.elapsed() < reluctance && spin() {
-                found = self.find_job(true).map(Found::Job);
+                found = self.find_job(0).map(Found::Job);
             }
         }
         loop {
-            if let Some(found) = found.or_else(|| self.find(true)) {
+            if let Some(found) = found.or_else(|| self.find(0)) {
                 sleep.found_work(has_work);
                 return Some(found);
             }
             found = None;
             if !spin() {
                 sleep.sleep(has_work).then_some(())?;
-                spin = self.shared.spin.spinner();
+                spin = self.shared.spinner();
             }
         }
     }
 
     /// May miss work that another thread is taking too; the check before sleeping does not.
     #[inline]
-    fn find(&self, outside_first: bool) -> Option<Found> {
+    fn find(&self, turn: usize) -> Option<Found> {
         // A launch comes first, because its caller is a thread that waits.
         let seat = self.shared.board.take_seat().map(Found::Launch);
-        seat.or_else(|| self.find_job(outside_first).map(Found::Job))
+        seat.or_else(|| self.find_job(turn).map(Found::Job))
     }
 
     #[inline]
-    fn find_job(&self, outside_first: bool) -> Option<Work> {
-        let (outside, own) = (|| self.take_injected(), || self.queue.pop());
-        let job = if outside_first { outside().or_else(own) } else { own().or_else(outside) };
-        job.or_else(|| self.steal())
+    fn find_job(&self, turn: usize) -> Option<Work> {
+        // One at a time: a batch would wait behind whichever of its jobs is long.
+        let outside = || self.shared.injector.steal().success();
+        let stolen = || self.steal(turn / FAIRNESS);
+        let fair = match turn % FAIRNESS {
+            0 => outside(),
+            1 => stolen(),
+            _ => None,
+        };
+        fair.or_else(|| self.queue.pop()).or_else(outside).or_else(stolen)
     }
 
-    fn take_injected(&self) -> Option<Work> {
-        let work = self.shared.injector.steal_batch_and_pop(&self.queue).success()?;
-        // The rest of the batch was in no queue for a moment, so a sleeper may have missed it.
-        if !self.queue.is_empty() {
-            self.shared.sleep.offer(1);
-        }
-        Some(work)
-    }
-
-    fn steal(&self) -> Option<Work> {
-        let (before, after) = self.shared.stealers.split_at(self.index);
-        let victims = after[1..].iter().chain(before);
-        victims
-            .filter(|victim| !victim.is_empty())
-            .map(|victim| victim.steal())
-            .find_map(Steal::success)
+    fn steal(&self, skip: usize) -> Option<Work> {
+        let stealers = &self.shared.stealers;
+        let (before, after) = stealers.split_at((self.index + skip) % stealers.len());
+        let victims = after.iter().chain(before).filter(|victim| !victim.is_empty());
+        victims.map(Stealer::steal).find_map(Steal::success)
     }
 }

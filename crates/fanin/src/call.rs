@@ -137,7 +137,9 @@ impl Call {
     }
 
     /// The compute pool, on which blocking closures run. They can split a loop over its threads with
-    /// [`Pool::parallel_for`], and async ones with [`Pool::parallel_for_async`].
+    /// [`Pool::parallel_for`], and async ones with [`Pool::parallel_for_async`]. Under
+    /// [`use_spawn_blocking`](crate::ExecutorBuilder::use_spawn_blocking) closures run elsewhere, and
+    /// a paused clock waits for a loop on this pool only while a blocking closure does.
     ///
     /// # Errors
     /// If this starts the pool, and the OS refuses a thread.

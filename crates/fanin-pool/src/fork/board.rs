@@ -37,14 +37,16 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    pub(crate) fn help(&self, worker: usize) {
-        self.help.iter().for_each(|help| help(worker));
+    /// Gives the reference up, so that it is no longer an argument of anything when the seat is dropped.
+    pub(crate) fn help(&mut self, worker: usize) {
+        if let Some(help) = self.help.take() {
+            help(worker);
+        }
     }
 }
 
 impl Drop for Seat {
     fn drop(&mut self) {
-        self.help = None;
         self.latch.leave();
     }
 }
@@ -119,6 +121,6 @@ impl Drop for Posted<'_> {
             board.remove(&mut postings, index);
         }
         drop(postings);
-        self.latch.wait(self.shared.spin.spinner());
+        self.latch.wait(self.shared.spinner());
     }
 }

@@ -13,7 +13,8 @@ pub use grain::Grain;
 use parking_lot::Mutex;
 use tracing::Span;
 
-use crate::denormals::Flushing;
+use crate::denormals::Mode;
+use crate::job::contain;
 use crate::placement::AVERAGE_SPEED;
 use crate::{CarriedSpan, Job, Pool};
 
@@ -41,29 +42,32 @@ impl Shard {
 }
 
 /// What the body of a loop returns: `()`, or `Result<(), E>` if it can fail.
-pub trait Outcome: Send {
-    /// What a loop returns if no shard fails.
-    fn success() -> Self;
+pub trait Outcome: sealed::Outcome + Send {}
 
-    /// Whether this shard failed.
-    fn is_failure(&self) -> bool;
-}
+impl<T: sealed::Outcome + Send> Outcome for T {}
 
-impl Outcome for () {
-    fn success() {}
-
-    fn is_failure(&self) -> bool {
-        false
-    }
-}
-
-impl<E: Send> Outcome for Result<(), E> {
-    fn success() -> Self {
-        Ok(())
+mod sealed {
+    pub trait Outcome {
+        fn success() -> Self;
+        fn is_failure(&self) -> bool;
     }
 
-    fn is_failure(&self) -> bool {
-        self.is_err()
+    impl Outcome for () {
+        fn success() {}
+
+        fn is_failure(&self) -> bool {
+            false
+        }
+    }
+
+    impl<E> Outcome for Result<(), E> {
+        fn success() -> Self {
+            Ok(())
+        }
+
+        fn is_failure(&self) -> bool {
+            self.is_err()
+        }
     }
 }
 
@@ -175,16 +179,20 @@ impl Pool {
                         continue;
                     }
                     let mut first = first_failure.lock();
-                    if first.as_ref().is_none_or(|(earlier, _)| start < *earlier) {
-                        *first = Some((start, outcome));
-                    }
+                    let later = match &*first {
+                        Some((earlier, _)) if *earlier < start => Some((start, outcome)),
+                        _ => first.replace((start, outcome)),
+                    };
+                    drop(first);
+                    // A panic in its destructor must not cost the rest of the claim.
+                    contain(|| drop(later));
                 }
             }
         };
 
         let worker = self.current_worker();
         let own_part = || {
-            let _flushing = (shared.flushes_denormals && worker.is_none()).then(Flushing::start);
+            let _mode = (shared.flushes_denormals && worker.is_none()).then(|| Mode::set(true));
             take_part(worker.unwrap_or(self.threads()));
         };
         if cursor.threads == 1 {

@@ -1,8 +1,9 @@
 //! Keeps a pool's threads on their cores.
 
+use std::collections::HashSet;
 use std::io;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
 
@@ -18,8 +19,9 @@ pub(crate) struct Placer {
     allowed: Option<Vec<usize>>,
     /// A thread clears its id under this lock before it exits, so an id here is never reused.
     threads: Mutex<Vec<Spot>>,
-    /// Only hints for sizing shards, so they need no ordering.
+    /// Only hints, for sizing shards and for spinning, so they need no ordering.
     speeds: Box<[AtomicU32]>,
+    shares_cores: AtomicBool,
 }
 
 #[derive(Clone, Default)]
@@ -34,6 +36,7 @@ impl Placer {
             allowed: os::allowed_cores().ok(),
             threads: vec![Spot::default(); threads].into(),
             speeds: (0..threads).map(|_| AVERAGE_SPEED.into()).collect(),
+            shares_cores: false.into(),
         };
         placer.place(placement).map(|()| placer)
     }
@@ -61,7 +64,14 @@ impl Placer {
             .iter()
             .zip(speeds(&cores))
             .for_each(|(known, speed)| known.store(speed, Relaxed));
+        let mut taken = HashSet::new();
+        self.shares_cores.store(!cores.iter().flatten().all(|core| taken.insert(core.id)), Relaxed);
         Ok(())
+    }
+
+    /// Whether two threads are pinned to one core.
+    pub(crate) fn shares_cores(&self) -> bool {
+        self.shares_cores.load(Relaxed)
     }
 
     /// Called by each thread as it starts.

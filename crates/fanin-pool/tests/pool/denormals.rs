@@ -28,5 +28,7 @@ async fn flushing_covers_workers_and_a_helping_caller_and_is_off_by_default() {
         assert!(flushes());
     });
     assert!(!flushes());
+    let started_inside = flushing.spawn(|| pool(1)).await.unwrap();
+    assert_eq!(started_inside.spawn(flushes).await, Ok(false));
     assert_eq!(pool(1).spawn(flushes).await, Ok(false));
 }

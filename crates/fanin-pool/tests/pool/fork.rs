@@ -220,3 +220,51 @@ async fn in_the_async_form_the_caller_only_awaits() {
         assert_eq!(panicked.unwrap_err().to_string(), "panicked: 0");
     }
 }
+
+#[test]
+fn an_error_whose_destructor_panics_costs_no_task() {
+    struct Bomb(usize);
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            if self.0 > 0 {
+                resume_unwind(Box::new("in drop"));
+            }
+        }
+    }
+    for threads in [1, 2, 5] {
+        let visits = Visits::new(100);
+        let launched = pool(threads).launch(100, |task| {
+            visits.visit(task);
+            Err(Bomb(task))
+        });
+        assert_eq!(launched.map_err(|bomb| bomb.0), Err(0));
+        visits.assert_each_once();
+    }
+}
+
+#[test]
+fn a_worker_takes_a_waiting_job_between_two_launches() {
+    let (pool, job_ran) = (pool(2), Arc::new(AtomicBool::new(false)));
+    let (open, gate) = mpsc::channel::<()>();
+    pool.spawn_detached(move || _ = gate.recv()).unwrap();
+    eventually(|| pool.stats().queued == 0);
+
+    // The free worker is inside the first launch while the job and the second launch arrive.
+    let (entered, second_is_posted) = (Barrier::new(3), AtomicBool::new(false));
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            pool.launch(2, |_| {
+                entered.wait();
+                eventually(|| second_is_posted.load(SeqCst));
+            });
+        });
+        entered.wait();
+        let flag = job_ran.clone();
+        pool.spawn_detached(move || flag.store(true, SeqCst)).unwrap();
+        pool.launch(2, |_| {
+            second_is_posted.store(true, SeqCst);
+            eventually(|| job_ran.load(SeqCst));
+        });
+    });
+    drop(open);
+}

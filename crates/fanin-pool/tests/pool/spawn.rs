@@ -249,3 +249,45 @@ fn a_pool_that_cannot_start_says_why_and_leaves_no_thread() {
     assert_eq!(builder.build().unwrap_err().to_string(), "a start hook panicked: no GPU");
     assert_eq!(exits.iter().sum::<usize>(), 2, "threads 0 and 2 stop");
 }
+
+#[test]
+fn a_long_job_holds_up_no_other() {
+    let (pool, (seen, order)) = (pool(2), mpsc::channel());
+    let ((open, gate), start) = (mpsc::channel::<()>(), Arc::new(Barrier::new(3)));
+    for start in [start.clone(), start.clone()] {
+        pool.spawn_detached(move || _ = start.wait()).unwrap();
+    }
+    pool.spawn_detached(move || _ = gate.recv()).unwrap();
+    for (job, seen) in std::iter::repeat_n(seen, 100).enumerate() {
+        pool.spawn_detached(move || seen.send(job).unwrap()).unwrap();
+    }
+    start.wait();
+    assert_eq!(Vec::from_iter(order), Vec::from_iter(0..100));
+    drop(open);
+}
+
+#[tokio::test]
+async fn a_worker_in_an_endless_chain_still_steals_from_one_that_waits() {
+    let (pool, goes_on) = (pool(2), Arc::new(AtomicBool::new(true)));
+    let (inside, flag) = (pool.clone(), goes_on.clone());
+    let parent = pool.spawn(move || {
+        let links = Arc::new(AtomicUsize::new(0));
+        let (counted, chained) = (links.clone(), flag.clone());
+        chain(inside.clone(), move || {
+            counted.fetch_add(1, SeqCst) < usize::MAX && chained.load(SeqCst)
+        });
+        eventually(|| links.load(SeqCst) > 100);
+        let child = flag.clone();
+        inside.spawn_detached(move || child.store(false, SeqCst)).unwrap();
+        eventually(|| !flag.load(SeqCst));
+    });
+    parent.await.unwrap();
+}
+
+#[tokio::test]
+async fn a_job_does_not_wait_for_its_own_pool_to_stop() {
+    let pool = pool(1);
+    let inside = pool.clone();
+    assert_eq!(pool.spawn(move || inside.shutdown_blocking(Duration::MAX)).await, Ok(false));
+    pool.shutdown().await;
+}

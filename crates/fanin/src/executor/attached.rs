@@ -3,6 +3,7 @@ use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
 use fanin_pool::{Pool, SpinPolicy};
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::{Device, Workers, host};
@@ -18,6 +19,8 @@ pub(crate) struct Attached {
     /// The application's pool, which the executor uses in place of its own and does not stop.
     pub(super) given_pool: Option<Pool>,
     own_pool: OnceLock<Pool>,
+    /// Keeps two first callers from each starting a pool.
+    starting: Mutex<()>,
     on_tokio: Option<Workers>,
 }
 
@@ -39,6 +42,7 @@ impl Attached {
             slots,
             given_pool: None,
             own_pool: OnceLock::new(),
+            starting: Mutex::default(),
             on_tokio,
         }
     }
@@ -50,6 +54,10 @@ impl Attached {
     /// Starts the threads if nobody has yet.
     pub(crate) fn pool(&self) -> io::Result<&Pool> {
         if let Some(pool) = self.given_pool.as_ref().or(self.own_pool.get()) {
+            return Ok(pool);
+        }
+        let _starting = self.starting.lock();
+        if let Some(pool) = self.own_pool.get() {
             return Ok(pool);
         }
         // Other devices' workers mostly wait for something, and spinning would take its cores.

@@ -98,7 +98,8 @@ impl ExecutorBuilder {
         self
     }
 
-    /// Builds the executor. No thread starts until a graph that needs one is loaded.
+    /// Builds the executor. No thread starts until a graph needs one, and it inherits the affinity and
+    /// priority of the thread that asks; give a [`pool`](Self::pool) to fix those.
     ///
     /// # Errors
     /// [`InvalidOptions`](crate::ErrorKind::InvalidOptions) for an empty or repeated device name,

@@ -139,7 +139,10 @@ impl Executor {
             self.cancel_runs();
             return Err(stuck);
         }
-        for pool in self.started_pools() {
+        // All are closed before any is waited for.
+        let running: Vec<_> =
+            self.started_pools().filter(|pool| !pool.shutdown_blocking(Duration::ZERO)).collect();
+        for pool in running {
             // Not under a Tokio timer, which a paused clock would jump to while the threads exit.
             let (pool, left) = (pool.clone(), limit.saturating_sub(start.elapsed()));
             if !tokio::task::spawn_blocking(move || pool.shutdown_blocking(left))
