@@ -2,7 +2,7 @@
 //!
 //! A node with nothing to wait for runs in plain functions, on the stack. In an `async fn` the same
 //! steps would touch a few hundred bytes of a task that is cold in the cache. Only a node that has
-//! a span, a device queue or a pending kernel goes on to `wait`.
+//! its own span, a device queue or a pending kernel goes on to `wait`.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
