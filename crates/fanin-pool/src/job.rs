@@ -46,10 +46,8 @@ impl<T: Send + 'static> Job<T> {
             if sender.is_closed() {
                 return;
             }
-            let result = catch_unwind(AssertUnwindSafe(|| match span {
-                Some(span) => span.in_scope(job),
-                None => job(),
-            }));
+            let result =
+                catch_unwind(AssertUnwindSafe(move || CarriedSpan::within(span.as_ref(), job)));
             match result {
                 Ok(output) => _ = sender.send(Ok(output)),
                 // Sent before the payload is dropped, which may panic too.

@@ -30,6 +30,15 @@ impl CarriedSpan {
     pub fn in_scope<R>(&self, work: impl FnOnce() -> R) -> R {
         dispatcher::with_default(&self.dispatch, || self.span.in_scope(work))
     }
+
+    /// Runs `work` inside whatever [`CarriedSpan::capture`] returned.
+    #[inline]
+    pub fn within<R>(span: Option<&Self>, work: impl FnOnce() -> R) -> R {
+        match span {
+            Some(span) => span.in_scope(work),
+            None => work(),
+        }
+    }
 }
 
 impl Drop for CarriedSpan {

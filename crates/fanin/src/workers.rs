@@ -2,7 +2,7 @@ use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use fanin_pool::Pool;
+use fanin_pool::{CarriedSpan, Pool};
 use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Span;
@@ -54,13 +54,10 @@ impl Workers {
             Threads::Pool(pool) => pool.spawn(job).await?,
             Threads::Tokio(threads) => {
                 let thread = threads.clone().acquire_owned().await?;
-                let span = fanin_pool::CarriedSpan::capture(Span::none);
+                let span = CarriedSpan::capture(Span::none);
                 let job = tokio::task::spawn_blocking(move || {
                     let _thread = thread;
-                    match span {
-                        Some(span) => span.in_scope(job),
-                        None => job(),
-                    }
+                    CarriedSpan::within(span.as_ref(), job)
                 });
                 // The job catches its own panics, so only a stopping runtime can fail the join.
                 AbortOnDropHandle::new(job).await.map_err(|_| Error::runtime_stopped())?

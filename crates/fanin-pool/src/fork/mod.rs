@@ -199,10 +199,7 @@ impl Pool {
             own_part();
         } else {
             let span = CarriedSpan::capture(Span::none);
-            let help = |worker| match &span {
-                Some(span) => span.in_scope(|| take_part(worker)),
-                None => take_part(worker),
-            };
+            let help = |worker| CarriedSpan::within(span.as_ref(), || take_part(worker));
             board::with_helpers(shared, cursor.threads - 1, &help, own_part);
         }
         first_failure.into_inner().map_or_else(R::success, |(_, failure)| {

@@ -9,6 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use fanin_pool::CarriedSpan;
 use futures::FutureExt;
 use tokio::sync::oneshot;
 use tokio_util::sync::ReusableBoxFuture;
@@ -115,10 +116,7 @@ fn run_chain<'k>(
         }
         Ok(None)
     };
-    let in_span = || match &lease.span {
-        Some(span) => span.in_scope(chain),
-        None => chain(),
-    };
+    let in_span = || CarriedSpan::within(lease.span.as_ref(), chain);
     match catch_unwind(AssertUnwindSafe(in_span))
         .unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
     {

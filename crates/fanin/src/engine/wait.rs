@@ -47,9 +47,8 @@ pub(super) async fn finish<'k>(
     let result = {
         let mut work = pin!(call(lease, placed, node, stage, &mut slot));
         let guarded = poll_fn(|cx| {
-            let polled = catch_unwind(AssertUnwindSafe(|| match &span {
-                Some(span) => span.in_scope(|| work.poll_unpin(cx)),
-                None => work.poll_unpin(cx),
+            let polled = catch_unwind(AssertUnwindSafe(|| {
+                CarriedSpan::within(span.as_ref(), || work.poll_unpin(cx))
             }));
             polled.unwrap_or_else(|payload| Poll::Ready(Err(Error::from_panic(&*payload))))
         });
