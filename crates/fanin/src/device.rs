@@ -153,6 +153,13 @@ impl From<Signature> for KernelInfo {
     }
 }
 
+/// For a kernel that knows only what [`Program::with_signature`] declared.
+impl From<&Program> for KernelInfo {
+    fn from(program: &Program) -> Self {
+        Self { signature: program.signature().cloned() }
+    }
+}
+
 /// Where a program is being loaded, and what the executor offers its device.
 #[derive(Debug)]
 pub struct LoadContext<'a> {

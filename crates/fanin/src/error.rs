@@ -111,6 +111,10 @@ impl Error {
         Self::new(ErrorKind::Panicked, JobError::from_panic(payload).to_string())
     }
 
+    pub(crate) fn cancelled() -> Self {
+        Self::new(ErrorKind::Cancelled, "the run was cancelled")
+    }
+
     pub(crate) fn runtime_stopped() -> Self {
         Self::new(ErrorKind::RuntimeUnavailable, "the Tokio runtime stopped before the run ended")
     }

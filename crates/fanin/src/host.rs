@@ -53,8 +53,7 @@ impl Device for Host {
         let Closure(make_kernel) = program.payload().with_context(|| {
             format!("device {:?} runs closures, not {}", context.device(), program.label())
         })?;
-        let info = program.signature().cloned().map_or_else(KernelInfo::new, KernelInfo::from);
-        make_kernel(info, context)
+        make_kernel(program.into(), context)
     }
 }
 

@@ -7,7 +7,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Span;
 
-use crate::{Call, Error, ErrorKind, Reply};
+use crate::{Call, Error, Reply};
 
 /// The threads on which a device does its blocking work, from
 /// [`LoadContext::workers`](crate::LoadContext::workers). The executor stops them at shutdown.
@@ -45,7 +45,7 @@ impl Workers {
         // The call ends with the job, so its inputs are freed before any child starts.
         let job = move || {
             if call.is_cancelled() {
-                return Err(Error::new(ErrorKind::Cancelled, "the run was cancelled").into());
+                return Err(Error::cancelled().into());
             }
             catch_unwind(AssertUnwindSafe(|| work(&mut call)))
                 .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))

@@ -15,7 +15,6 @@ use tracing::Span;
 
 use crate::denormals::Mode;
 use crate::job::contain;
-use crate::placement::AVERAGE_SPEED;
 use crate::{CarriedSpan, Job, Pool};
 
 /// One piece of a loop. A loop's shards are never empty, and cover it exactly once.
@@ -168,7 +167,7 @@ impl Pool {
         let shared = self.shared();
         let first_failure: Mutex<Option<(usize, thread::Result<R>)>> = Mutex::new(None);
         let take_part = |lane: usize| {
-            let speed = shared.placer.speed(lane).unwrap_or(AVERAGE_SPEED);
+            let speed = shared.placer.speed(lane);
             while let Some((range, mut claimed)) = claim(speed) {
                 for range in cursor.shards(range) {
                     let start = range.start;

@@ -85,9 +85,10 @@ impl Placer {
         self.threads.lock()[index].thread = None;
     }
 
+    /// The lane past the last worker's is a caller from outside.
     #[inline]
-    pub(crate) fn speed(&self, index: usize) -> Option<u32> {
-        Some(self.speeds.get(index)?.load(Relaxed))
+    pub(crate) fn speed(&self, lane: usize) -> u32 {
+        self.speeds.get(lane).map_or(AVERAGE_SPEED, |speed| speed.load(Relaxed))
     }
 }
 

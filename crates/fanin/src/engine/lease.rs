@@ -171,7 +171,7 @@ impl Lease {
     #[cold]
     pub(crate) fn interrupt(&self, cause: Interruption) {
         self.fail(match cause {
-            Interruption::Cancelled => Error::new(ErrorKind::Cancelled, "the run was cancelled"),
+            Interruption::Cancelled => Error::cancelled(),
             Interruption::Expired => {
                 let error = Error::new(ErrorKind::DeadlineExceeded, "the run's deadline passed");
                 let slow = self.nodes(Activity::Calling).chain(self.nodes(Activity::Queued)).next();

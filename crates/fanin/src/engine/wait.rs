@@ -39,7 +39,9 @@ pub(super) async fn finish<'k>(
 ) -> Next {
     let name = || &*lease.plan.graph.node(node).name;
     let capture = || CarriedSpan::capture(|| tracing::info_span!("node", name = name()));
-    let span = lease.span.as_ref().and_then(|run| run.in_scope(capture));
+    let run_span = lease.span.as_ref();
+    let own_span = run_span.filter(|_| lease.has_node_spans).and_then(|run| run.in_scope(capture));
+    let span = own_span.as_ref().or(run_span);
     // Outlives a failed call, so that no sibling starts in this slot before the run has failed.
     let mut slot = None;
     let abandoned = FailOnDrop(lease);
@@ -48,7 +50,7 @@ pub(super) async fn finish<'k>(
         let mut work = pin!(call(lease, placed, node, stage, &mut slot));
         let guarded = poll_fn(|cx| {
             let polled = catch_unwind(AssertUnwindSafe(|| {
-                CarriedSpan::within(span.as_ref(), || work.poll_unpin(cx))
+                CarriedSpan::within(span, || work.poll_unpin(cx))
             }));
             polled.unwrap_or_else(|payload| Poll::Ready(Err(Error::from_panic(&*payload))))
         });

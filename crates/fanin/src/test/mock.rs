@@ -84,7 +84,7 @@ impl Device for MockDevice {
         }
         let signature = program.signature();
         Ok(Arc::new(MockKernel {
-            info: signature.cloned().map_or_else(KernelInfo::new, KernelInfo::from),
+            info: program.into(),
             outputs: signature
                 .map_or(context.output_count(), |signature| signature.outputs().len()),
             uninterruptible: self.uninterruptible,
