@@ -14,13 +14,13 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The executor's options contradict each other or are out of range.
+    /// Options contradict each other, are out of range, or repeat a name.
     InvalidOptions,
     /// The graph is wired wrongly, or does not fit the programs of its nodes.
     InvalidGraph,
-    /// A node is placed on a device that the executor does not have.
+    /// A node or a queue is placed on a device that its executor or manager does not have.
     UnknownDevice,
-    /// A device could not load a node's program.
+    /// A device could not load a node's program, or create a queue.
     LoadFailed,
     /// A name or value is missing, unknown, or of the wrong type or shape.
     InvalidInput,
@@ -32,14 +32,28 @@ pub enum ErrorKind {
     Panicked,
     /// The run was cancelled by its token or its executor.
     Cancelled,
-    /// The run's deadline passed.
+    /// The run's deadline passed, or a wait on a queue timed out.
     DeadlineExceeded,
     /// The plan has been unloaded.
     Unloaded,
-    /// The executor is shutting down, or has.
+    /// The executor or the queue manager is shutting down, or has.
     ShuttingDown,
     /// There is no Tokio runtime, it has stopped, or it lacks timers.
     RuntimeUnavailable,
+    /// The manager has no queue of that name.
+    UnknownQueue,
+    /// The queue has no room, and the caller would not wait.
+    QueueFull,
+    /// The queue has been closed or removed.
+    QueueClosed,
+    /// Every producer of the queue has finished, and every batch has been taken.
+    EndOfData,
+    /// A producer of the queue failed.
+    ProducerFailed,
+    /// A consumer of the queue failed.
+    ConsumerFailed,
+    /// One batch could not be copied to its queue's device.
+    UploadFailed,
 }
 
 /// An error from building, loading or running a graph. Cheap to clone.
@@ -106,6 +120,13 @@ impl Error {
         Self(Arc::new(Inner { kind, message: "".into(), cause, path, run_id: None }))
     }
 
+    /// An error of `kind` whatever `cause` holds, which prints as `message: cause`.
+    #[cold]
+    pub(crate) fn caused_by(kind: ErrorKind, message: String, cause: anyhow::Error) -> Self {
+        let (message, cause) = (message.into(), Some(Arc::new(cause)));
+        Self(Arc::new(Inner { kind, message, cause, path: Vec::new(), run_id: None }))
+    }
+
     #[cold]
     pub(crate) fn from_panic(payload: &(dyn Any + Send)) -> Self {
         Self::new(ErrorKind::Panicked, JobError::from_panic(payload).to_string())
@@ -141,10 +162,12 @@ impl fmt::Display for Error {
             inner.iter().try_for_each(|name| write!(f, " > {name:?}"))?;
             f.write_str(": ")?;
         }
+        f.write_str(&self.0.message)?;
+        let separator = if self.0.message.is_empty() { "" } else { ": " };
         match &self.0.cause {
-            Some(cause) if f.alternate() => write!(f, "{cause:#}"),
-            Some(cause) => write!(f, "{cause}"),
-            None => f.write_str(&self.0.message),
+            Some(cause) if f.alternate() => write!(f, "{separator}{cause:#}"),
+            Some(cause) => write!(f, "{separator}{cause}"),
+            None => Ok(()),
         }
     }
 }

@@ -41,10 +41,12 @@ mod input_list;
 mod outputs;
 mod plan;
 mod program;
+pub mod queue;
 mod reply;
 mod request;
 mod run;
 mod signature;
+mod stream;
 #[cfg(feature = "test-util")]
 pub mod test;
 mod workers;
@@ -52,7 +54,7 @@ mod workers;
 pub use async_trait::async_trait;
 pub use fanin_pool as pool;
 pub use fanin_tensor::{
-    BufferStats, DType, Dim, Element, Spec, Tensor, TensorError, TensorMut, bf16, f16,
+    BufferPool, BufferStats, DType, Dim, Element, Spec, Tensor, TensorError, TensorMut, bf16, f16,
 };
 pub use tokio_util::sync::CancellationToken;
 
@@ -71,4 +73,5 @@ pub use reply::Reply;
 pub use request::Request;
 pub use run::{Run, RunId};
 pub use signature::{Port, Signature};
+pub use stream::{IntoRequest, Runs};
 pub use workers::Workers;

@@ -1,8 +1,10 @@
 use std::fmt;
 use std::sync::Arc;
 
+use futures::Stream;
+
 use crate::engine::{self, Loaded};
-use crate::{Graph, Request, Result, Run};
+use crate::{Graph, IntoRequest, Request, Result, Run, Runs};
 
 /// A graph that is loaded on its devices and ready to run. Cheap to clone.
 ///
@@ -20,6 +22,26 @@ impl Plan {
     /// node starts.
     pub fn run(&self, request: Request) -> Run {
         engine::start(&self.0, request)
+    }
+
+    /// Runs each of `requests`, with at most `in_flight` started and not yet yielded, so that
+    /// successive items overlap across nodes. Results come in order, or [as they
+    /// finish](Runs::unordered). An item that fails is one `Err`, and the stream goes on.
+    ///
+    /// ```
+    /// # use fanin::{Plan, Request};
+    /// use futures::{StreamExt, stream};
+    ///
+    /// # async fn embed(plan: Plan, lines: Vec<&str>) -> anyhow::Result<()> {
+    /// let requests = stream::iter(lines).map(|line| Request::new().input("text", [line]));
+    /// let mut results = plan.stream(requests, 8);
+    /// while let Some(outputs) = results.next().await {
+    ///     println!("{}", outputs?.tensor("embedding")?);
+    /// }
+    /// # Ok(()) }
+    /// ```
+    pub fn stream<S: Stream<Item: IntoRequest>>(&self, requests: S, in_flight: usize) -> Runs<S> {
+        Runs::new(self.clone(), requests, in_flight)
     }
 
     /// Makes execution states, tasks included, until `runs` of them are idle on the runtime that

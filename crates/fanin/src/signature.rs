@@ -113,6 +113,14 @@ impl<'a> Checker<'a> {
         }
     }
 
+    #[inline]
+    pub(crate) fn check_tensor(&mut self, port: &'a Port, tensor: &Tensor) -> Result<(), String> {
+        match port.ty.spec().filter(|spec| spec.admits(tensor)) {
+            Some(spec) => self.check_names(port, spec.dims().unwrap_or_default(), tensor),
+            None => Err(port.mismatch(&tensor.clone().into())),
+        }
+    }
+
     fn check_names(
         &mut self,
         port: &'a Port,

@@ -31,8 +31,10 @@ mod gate;
 mod mock;
 mod record;
 mod script;
+mod uploads;
 
 pub use gate::Gate;
 pub use mock::MockDevice;
 pub use record::{CallState, RecordedCall};
 pub use script::MockNode;
+pub use uploads::MockUploads;

@@ -1,0 +1,238 @@
+use std::fmt;
+use std::ops::Deref;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures::stream::FusedStream;
+use futures::{Stream, TryStreamExt};
+
+use super::Batch;
+use super::channel::Channel;
+use super::line::Ticket;
+use super::state::{Serial, State, Want};
+use crate::error::error;
+use crate::{Call, Error, ErrorKind, Program, Reply, Request, Result, Signature, Spec};
+
+/// Empties a queue, from [`Queue::consumer`](super::Queue::consumer). Each batch goes to one
+/// consumer, and receives are served in order of arrival.
+///
+/// If it is dropped by a panic, it [fails](Consumer::fail).
+pub struct Consumer {
+    channel: Arc<Channel>,
+    stream_ticket: Option<Ticket>,
+    is_terminated: bool,
+}
+
+impl Consumer {
+    pub(super) fn open(channel: &Arc<Channel>) -> Self {
+        channel.change(|state| state.readers += 1);
+        Self { channel: channel.clone(), stream_ticket: None, is_terminated: false }
+    }
+
+    /// Waits for the next batch and its upload, and takes it. `None` is the end of the data: every
+    /// producer has finished.
+    ///
+    /// # Errors
+    /// [`UploadFailed`](ErrorKind::UploadFailed) stands for one batch. The others come only after
+    /// every accepted batch, and then on every call: [`QueueClosed`](ErrorKind::QueueClosed),
+    /// [`ProducerFailed`](ErrorKind::ProducerFailed) or [`ConsumerFailed`](ErrorKind::ConsumerFailed).
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, no batch was taken.
+    pub async fn recv(&self) -> Result<Option<Batch>> {
+        self.channel.wait(Want::Batch, take).await
+    }
+
+    /// As [`Consumer::recv`], waiting at most `limit`.
+    ///
+    /// # Errors
+    /// [`DeadlineExceeded`](ErrorKind::DeadlineExceeded), or as [`Consumer::recv`].
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime with timers.
+    pub async fn recv_timeout(&self, limit: Duration) -> Result<Option<Batch>> {
+        let received = tokio::time::timeout(limit, self.recv()).await;
+        received.unwrap_or_else(|_| Err(self.channel.timed_out("batch", limit)))
+    }
+
+    /// As [`Consumer::recv`], for a thread. It blocks, so never call it in async code.
+    ///
+    /// # Errors
+    /// As [`Consumer::recv`].
+    pub fn blocking_recv(&self) -> Result<Option<Batch>> {
+        self.blocking_recv_timeout(Duration::MAX)
+    }
+
+    /// As [`Consumer::recv_timeout`], for a thread, and on the system's clock.
+    ///
+    /// # Errors
+    /// As [`Consumer::recv_timeout`].
+    pub fn blocking_recv_timeout(&self, limit: Duration) -> Result<Option<Batch>> {
+        let received = self.channel.block(Want::Batch, limit, take);
+        received.unwrap_or_else(|| Err(self.channel.timed_out("batch", limit)))
+    }
+
+    /// As [`Consumer::recv`], but the batch keeps its place until [`Front::pop`], and goes back if the
+    /// `Front` is dropped. Meanwhile other receives get the batches behind it, and wait for it at the
+    /// end of the data.
+    ///
+    /// # Errors
+    /// As [`Consumer::recv`].
+    pub async fn front(&self) -> Result<Option<Front<'_>>> {
+        let lend = |state: &mut State| {
+            let taken = ready!(state.take());
+            state.lent += usize::from(matches!(taken, Ok(Some(_))));
+            Poll::Ready(taken)
+        };
+        let lent = self.channel.wait(Want::Batch, lend).await?;
+        Ok(lent.map(|lent| Front { channel: &self.channel, lent: Some(lent) }))
+    }
+
+    /// The types and shapes of the next batch, as soon as it is pushed and without waiting for its
+    /// upload. It takes nothing.
+    ///
+    /// # Errors
+    /// As [`Consumer::recv`].
+    pub async fn peek_shapes(&self) -> Result<Option<Vec<Spec>>> {
+        self.channel.wait(Want::Change, State::peek).await
+    }
+
+    /// Stops the queue. Producers are refused at once with
+    /// [`ConsumerFailed`](ErrorKind::ConsumerFailed) and `cause`. Accepted batches stay.
+    pub fn fail(self, cause: impl Into<anyhow::Error>) {
+        self.report(cause.into());
+    }
+
+    /// A request for each batch, with its tensors as the inputs of the same names. Give it to
+    /// [`Plan::stream`](crate::Plan::stream) for results in the queue's order.
+    pub fn into_requests(self) -> impl Stream<Item = Result<Request>> + Send + Unpin + 'static {
+        let ports = self.channel.options.tensors.clone();
+        self.map_ok(move |batch| {
+            let inputs = ports.iter().zip(batch.iter());
+            inputs
+                .fold(Request::new(), |all, (port, tensor)| all.input(port.name(), tensor.clone()))
+        })
+    }
+
+    /// A node without inputs that takes one batch for each run, and has its tensors as outputs.
+    ///
+    /// A run that ends while the node waits takes nothing. Once taken, a batch belongs to its run: if
+    /// that fails or is cancelled, the batch is released and never delivered again. At the end of the
+    /// data, runs fail with [`EndOfData`](ErrorKind::EndOfData). Concurrent runs take batches in the
+    /// order in which they reach the node, which need not be the order in which they started.
+    pub fn into_source(self) -> Program {
+        let ports = self.channel.options.tensors.iter();
+        let signature = ports
+            .fold(Signature::new(), |all, port| all.output(port.name.clone(), port.ty.clone()));
+        let consumer = Arc::new(self);
+        Program::task(async move |call| Ok(consumer.next_for(&call).await?))
+            .with_signature(signature)
+    }
+
+    async fn next_for(&self, call: &Call) -> Result<Reply> {
+        let ended = || error!(EndOfData, "the data of queue {:?} has ended", self.channel.name);
+        let front = self.front().await?.ok_or_else(ended)?;
+        // A batch that arrives just as the run ends is left for the next.
+        if call.is_cancelled() {
+            return Err(Error::cancelled());
+        }
+        Ok(front.pop().into_iter().collect())
+    }
+
+    fn report(&self, cause: anyhow::Error) {
+        let message = format!("a consumer of queue {:?} failed", self.channel.name);
+        self.channel.stop(Error::caused_by(ErrorKind::ConsumerFailed, message, cause));
+    }
+}
+
+#[inline]
+fn take(state: &mut State) -> Poll<Result<Option<Batch>>> {
+    state.take().map_ok(|taken| taken.map(|(_, batch)| batch))
+}
+
+/// The results of [`Consumer::recv`]. If the queue stops, the cause is the last item.
+impl Stream for Consumer {
+    type Item = Result<Batch>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Self { channel, stream_ticket, is_terminated } = self.get_mut();
+        if *is_terminated {
+            return Poll::Ready(None);
+        }
+        let item = ready!(channel.poll_in_task(Want::Change, stream_ticket, cx, take)).transpose();
+        *is_terminated = match &item {
+            Some(Ok(_)) => false,
+            Some(Err(error)) => error.kind() != ErrorKind::UploadFailed,
+            None => true,
+        };
+        Poll::Ready(item)
+    }
+}
+
+impl FusedStream for Consumer {
+    fn is_terminated(&self) -> bool {
+        self.is_terminated
+    }
+}
+
+impl Clone for Consumer {
+    fn clone(&self) -> Self {
+        Self::open(&self.channel)
+    }
+}
+
+impl Drop for Consumer {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.report(anyhow::anyhow!("it panicked"));
+        }
+        self.channel.leave(Want::Change, &mut self.stream_ticket);
+        self.channel.drop_reader();
+    }
+}
+
+impl fmt::Debug for Consumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Consumer(of queue {:?})", self.channel.name)
+    }
+}
+
+/// A batch that still counts as queued, from [`Consumer::front`]. Dropping it puts the batch back.
+pub struct Front<'a> {
+    channel: &'a Channel,
+    /// `None` only once it is popped.
+    lent: Option<(Serial, Batch)>,
+}
+
+impl Front<'_> {
+    /// Takes the batch for good, which makes room for another.
+    pub fn pop(mut self) -> Batch {
+        let (_, batch) = self.lent.take().expect("a front is popped once");
+        self.channel.change(|state| state.lent -= 1);
+        batch
+    }
+}
+
+impl Deref for Front<'_> {
+    type Target = Batch;
+
+    fn deref(&self) -> &Batch {
+        &self.lent.as_ref().expect("popping consumes the front").1
+    }
+}
+
+impl Drop for Front<'_> {
+    fn drop(&mut self) {
+        if let Some((serial, batch)) = self.lent.take() {
+            drop(self.channel.change(|state| state.put_back(serial, batch)));
+        }
+    }
+}
+
+impl fmt::Debug for Front<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Front").field(&**self).finish()
+    }
+}

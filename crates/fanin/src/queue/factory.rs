@@ -1,0 +1,99 @@
+//! Where a queue's batches wait.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use anyhow::{anyhow, ensure};
+
+use super::channel::Channel;
+use super::state::{Content, Serial};
+use super::{Batch, QueueOptions};
+use crate::{Error, ErrorKind, Spec, async_trait};
+
+/// A device's way of staging batches, [registered](super::QueueManager::register) under its name.
+#[async_trait]
+pub trait QueueFactory: Send + Sync + 'static {
+    /// Prepares for a new queue. `None` leaves its batches where their producers made them.
+    ///
+    /// # Errors
+    /// If the device cannot stage such batches, or has no room for them.
+    fn create(&self, options: &QueueOptions) -> anyhow::Result<Option<Box<dyn Uploader>>>;
+
+    /// Called by [`QueueManager::shutdown`](super::QueueManager::shutdown), after the last upload of
+    /// the manager's queues.
+    async fn shutdown(&self) {}
+}
+
+/// Moves one queue's batches to a device. It is dropped with the queue's last handle.
+pub trait Uploader: Send + Sync + 'static {
+    /// Starts to copy `batch`, and returns at once: this runs in the producer's `push`.
+    ///
+    /// Whatever copies must own `batch`, drop it as soon as it has been read, which releases the
+    /// producer's buffers, and then finish `upload`. Uploads may finish in any order.
+    fn start(&self, batch: Batch, upload: Upload);
+}
+
+/// The factory that every manager has, as `"host"`. Consumers get the producer's own buffers.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct HostFactory;
+
+impl QueueFactory for HostFactory {
+    fn create(&self, _: &QueueOptions) -> anyhow::Result<Option<Box<dyn Uploader>>> {
+        Ok(None)
+    }
+}
+
+/// A batch's place in its queue while it is copied. Dropping it unfinished fails that batch.
+#[must_use = "dropping an upload fails its batch"]
+pub struct Upload {
+    /// Weak, because the channel owns the uploader, which may own this.
+    channel: Weak<Channel>,
+    serial: Serial,
+    shapes: Vec<Spec>,
+}
+
+impl Upload {
+    pub(super) fn new(channel: &Arc<Channel>, serial: Serial, shapes: Vec<Spec>) -> Self {
+        Self { channel: Arc::downgrade(channel), serial, shapes }
+    }
+
+    /// Hands over the staged batch, from any thread. On an error the consumer gets
+    /// [`UploadFailed`](ErrorKind::UploadFailed) in place of this batch, and the queue goes on.
+    pub fn finish(mut self, staged: anyhow::Result<Batch>) {
+        let checked = staged.and_then(|batch| {
+            let is_same = batch.iter().map(Spec::from).eq(self.shapes.iter().cloned());
+            ensure!(is_same, "the uploader returned other types or shapes: {batch:?}");
+            Ok(batch)
+        });
+        self.settle(|| checked);
+    }
+
+    fn settle(&mut self, staged: impl FnOnce() -> anyhow::Result<Batch>) {
+        let Some(channel) = std::mem::take(&mut self.channel).upgrade() else { return };
+        let failed = |cause| {
+            let message = format!("queue {:?} could not upload a batch", channel.name);
+            Content::Failed(Error::caused_by(ErrorKind::UploadFailed, message, cause))
+        };
+        let mut content = staged().map_or_else(failed, Content::Ready);
+        channel.change(|state| {
+            state.uploads -= 1;
+            // It is not there if the queue has been cleared.
+            if let Ok(at) = state.entries.binary_search_by_key(&self.serial, |entry| entry.serial) {
+                std::mem::swap(&mut state.entries[at].content, &mut content);
+            }
+        });
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.settle(|| Err(anyhow!("the uploader dropped it unfinished")));
+    }
+}
+
+impl fmt::Debug for Upload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Upload").field("shapes", &self.shapes).finish_non_exhaustive()
+    }
+}

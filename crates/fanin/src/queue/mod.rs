@@ -1,0 +1,41 @@
+//! Bounded, named queues that loaders fill ahead of a graph, so that loading overlaps computing.
+//!
+//! ```
+//! use fanin::Spec;
+//! use fanin::queue::{QueueManager, QueueOptions};
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> anyhow::Result<()> {
+//! let queues = QueueManager::new();
+//! let queue = queues.create("pairs", QueueOptions::new().tensor("x", Spec::f32().dim(2)))?;
+//!
+//! let producer = queue.producer("loader")?;
+//! std::thread::spawn(move || producer.blocking_push(fanin::Tensor::from([1.0_f32, 2.0])));
+//!
+//! let consumer = queue.consumer();
+//! while let Some(batch) = consumer.recv().await? {
+//!     assert_eq!(batch[0].shape(), [2]);
+//! }
+//! # Ok(()) }
+//! ```
+
+mod batch;
+mod channel;
+mod consumer;
+mod factory;
+mod handle;
+mod line;
+mod manager;
+mod options;
+mod producer;
+mod state;
+mod unanswered;
+
+pub use batch::Batch;
+pub use consumer::{Consumer, Front};
+pub use factory::{HostFactory, QueueFactory, Upload, Uploader};
+pub use handle::Queue;
+pub use manager::QueueManager;
+pub use options::QueueOptions;
+pub use producer::{Producer, PushError};
+pub use unanswered::Unanswered;

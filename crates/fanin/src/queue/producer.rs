@@ -1,0 +1,314 @@
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures::Sink;
+
+use super::channel::Channel;
+use super::line::Ticket;
+use super::state::{Content, State, Want};
+use super::{Batch, Upload};
+use crate::error::error;
+use crate::{Error, ErrorKind, Result, Spec};
+
+/// Fills a queue, from [`Queue::producer`](super::Queue::producer). Pushes are served in order of
+/// arrival.
+///
+/// Dropping it says that it has finished, and is its answer to a [close](super::Queue::close). If it
+/// is dropped by a panic, it [fails](Producer::fail) instead.
+pub struct Producer {
+    channel: Arc<Channel>,
+    name: Arc<str>,
+    /// Its key among the open producers. `None` once it is closed as a sink.
+    key: Option<usize>,
+    sink_ticket: Option<Ticket>,
+    has_reserved: bool,
+}
+
+/// What is left to do for an accepted batch, outside the lock.
+type Accepted = Option<(Batch, Upload)>;
+
+impl Producer {
+    pub(super) fn open(channel: &Arc<Channel>, name: Arc<str>) -> Result<Self> {
+        let key = channel.change(|state| match &state.stop {
+            Some(cause) => Err(cause.clone()),
+            None if state.has_ended => Err(error!(
+                EndOfData,
+                "producer {name:?} comes too late: the data of queue {:?} has ended", channel.name
+            )),
+            None => {
+                state.is_started = true;
+                Ok(state.producers.insert(name.clone()))
+            }
+        })?;
+        let channel = channel.clone();
+        Ok(Self { channel, name, key: Some(key), sink_ticket: None, has_reserved: false })
+    }
+
+    /// Waits for room, and adds `batch`. It does not wait for the upload.
+    ///
+    /// # Errors
+    /// With the batch, if it does not fit the queue's tensors
+    /// ([`InvalidInput`](ErrorKind::InvalidInput)), the queue is closed
+    /// ([`QueueClosed`](ErrorKind::QueueClosed)), or a producer or consumer has failed.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the batch was not added, and is dropped too. To keep it, use
+    /// [`Producer::push_timeout`] or push a clone, which copies no elements.
+    pub async fn push(&self, batch: impl Into<Batch>) -> Result<(), PushError> {
+        let mut batch = self.check(batch.into())?;
+        let offered = self.channel.wait(Want::Room, |state| self.offer(state, &mut batch)).await;
+        self.conclude(offered, batch)
+    }
+
+    /// Adds `batch` if there is room now.
+    ///
+    /// # Errors
+    /// [`QueueFull`](ErrorKind::QueueFull), or as [`Producer::push`].
+    pub fn try_push(&self, batch: impl Into<Batch>) -> Result<(), PushError> {
+        let mut batch = self.check(batch.into())?;
+        let offered = self.channel.change(|state| {
+            if state.line(Want::Room).ahead_of(None) < state.available(Want::Room) {
+                self.offer(state, &mut batch)
+            } else {
+                Poll::Pending
+            }
+        });
+        self.conclude(self.or_full(offered), batch)
+    }
+
+    /// As [`Producer::push`], waiting at most `limit` for room.
+    ///
+    /// # Errors
+    /// [`DeadlineExceeded`](ErrorKind::DeadlineExceeded), or as [`Producer::push`].
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime with timers.
+    pub async fn push_timeout(
+        &self,
+        batch: impl Into<Batch>,
+        limit: Duration,
+    ) -> Result<(), PushError> {
+        let mut batch = self.check(batch.into())?;
+        let offering = self.channel.wait(Want::Room, |state| self.offer(state, &mut batch));
+        let offered = tokio::time::timeout(limit, offering).await;
+        self.conclude(offered.unwrap_or_else(|_| Err(self.channel.timed_out("room", limit))), batch)
+    }
+
+    /// As [`Producer::push`], for a loader's thread. It blocks, so never call it in async code.
+    ///
+    /// # Errors
+    /// As [`Producer::push`].
+    pub fn blocking_push(&self, batch: impl Into<Batch>) -> Result<(), PushError> {
+        self.blocking_push_timeout(batch, Duration::MAX)
+    }
+
+    /// As [`Producer::push_timeout`], for a loader's thread, and on the system's clock.
+    ///
+    /// # Errors
+    /// As [`Producer::push_timeout`].
+    pub fn blocking_push_timeout(
+        &self,
+        batch: impl Into<Batch>,
+        limit: Duration,
+    ) -> Result<(), PushError> {
+        let mut batch = self.check(batch.into())?;
+        let offered = self.channel.block(Want::Room, limit, |state| self.offer(state, &mut batch));
+        self.conclude(offered.unwrap_or_else(|| Err(self.channel.timed_out("room", limit))), batch)
+    }
+
+    /// Stops the queue. Other producers are refused at once, and consumers get what was accepted and
+    /// then [`ProducerFailed`](ErrorKind::ProducerFailed), with `cause`.
+    pub fn fail(self, cause: impl Into<anyhow::Error>) {
+        self.report(cause.into());
+    }
+
+    /// Waits until the queue takes no more batches, and says why. A producer that spends its time
+    /// waiting for something else should watch this, to answer a close promptly.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
+    pub async fn stopped(&self) -> Error {
+        loop {
+            let notified = self.channel.stopped.notified();
+            if let Some(cause) = self.channel.read(|state| state.stop.clone()) {
+                return cause;
+            }
+            notified.await;
+        }
+    }
+
+    /// Whether the queue takes no more batches.
+    pub fn is_stopped(&self) -> bool {
+        self.channel.read(|state| state.stop.is_some())
+    }
+
+    /// The batch is in an `Option` so that `offer` can take it and a refusal can return it.
+    #[inline]
+    fn check(&self, batch: Batch) -> Result<Option<Batch>, PushError> {
+        let queue = &self.channel.name;
+        let error = match self.channel.options.check(&batch) {
+            Ok(()) if self.key.is_some() => return Ok(Some(batch)),
+            Ok(()) => self.finished(),
+            Err(wrong) => error!(InvalidInput, "queue {queue:?}: {wrong}"),
+        };
+        Err(PushError { error, batch: Some(batch) })
+    }
+
+    /// Call it only if there is room or the queue has stopped.
+    #[inline]
+    fn offer(&self, state: &mut State, batch: &mut Option<Batch>) -> Poll<Result<Accepted>> {
+        if let Some(cause) = &state.stop {
+            return Poll::Ready(Err(cause.clone()));
+        }
+        let batch = batch.take().expect("an accepted batch is not offered again");
+        if self.channel.uploader.is_none() {
+            state.accept(Content::Ready(batch));
+            return Poll::Ready(Ok(None));
+        }
+        let shapes: Vec<_> = batch.iter().map(Spec::from).collect();
+        let serial = state.accept(Content::Uploading(shapes.clone()));
+        state.uploads += 1;
+        Poll::Ready(Ok(Some((batch, Upload::new(&self.channel, serial, shapes)))))
+    }
+
+    #[inline]
+    fn conclude(&self, offered: Result<Accepted>, batch: Option<Batch>) -> Result<(), PushError> {
+        let accepted = offered.map_err(|error| PushError { error, batch })?;
+        if let Some((uploader, (batch, upload))) = self.channel.uploader.as_ref().zip(accepted) {
+            uploader.start(batch, upload);
+        }
+        Ok(())
+    }
+
+    fn or_full(&self, offered: Poll<Result<Accepted>>) -> Result<Accepted> {
+        match offered {
+            Poll::Ready(offered) => offered,
+            Poll::Pending => Err(error!(QueueFull, "queue {:?} is full", self.channel.name)),
+        }
+    }
+
+    fn finished(&self) -> Error {
+        error!(QueueClosed, "producer {:?} of queue {:?} is closed", self.name, self.channel.name)
+    }
+
+    fn report(&self, cause: anyhow::Error) {
+        let message = format!("producer {:?} of queue {:?} failed", self.name, self.channel.name);
+        self.channel.stop(Error::caused_by(ErrorKind::ProducerFailed, message, cause));
+    }
+
+    fn finish(&mut self) {
+        self.channel.change(|state| {
+            state.line(Want::Change).leave(&mut self.sink_ticket);
+            state.reserved -= usize::from(std::mem::take(&mut self.has_reserved));
+            self.key.take().map(|key| state.producers.remove(key))
+        });
+    }
+}
+
+/// A batch is in the queue as soon as it is sent, so there is nothing to flush. Closing the sink
+/// finishes this producer, as dropping it does.
+impl Sink<Batch> for Producer {
+    type Error = PushError;
+
+    fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), PushError>> {
+        let Self { channel, sink_ticket, has_reserved, key, .. } = self.get_mut();
+        if !*has_reserved && key.is_some() {
+            // A stopped queue is ready too, so that `start_send` can give the batch back.
+            ready!(channel.poll_in_task(Want::Change, sink_ticket, cx, |state| {
+                if state.available(Want::Room) == 0 {
+                    return Poll::Pending;
+                }
+                *has_reserved = state.stop.is_none();
+                state.reserved += usize::from(*has_reserved);
+                Poll::Ready(())
+            }));
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn start_send(self: Pin<&mut Self>, batch: Batch) -> Result<(), PushError> {
+        let this = self.get_mut();
+        let reserved = usize::from(std::mem::take(&mut this.has_reserved));
+        let mut batch = this
+            .check(batch)
+            .inspect_err(|_| this.channel.change(|state| state.reserved -= reserved))?;
+        let offered = this.channel.change(|state| {
+            state.reserved -= reserved;
+            match state.available(Want::Room) {
+                0 => Poll::Pending,
+                _ => this.offer(state, &mut batch),
+            }
+        });
+        this.conclude(this.or_full(offered), batch)
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<(), PushError>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_close(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<(), PushError>> {
+        self.get_mut().finish();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl Drop for Producer {
+    fn drop(&mut self) {
+        if std::thread::panicking() && self.key.is_some() {
+            self.report(anyhow::anyhow!("it panicked"));
+        }
+        self.finish();
+    }
+}
+
+impl fmt::Debug for Producer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Producer({:?} of queue {:?})", self.name, self.channel.name)
+    }
+}
+
+/// A batch that a queue refused, and why.
+#[derive(Debug)]
+pub struct PushError {
+    error: Error,
+    /// Always there. It is `None` only in the callers, once a batch is accepted.
+    batch: Option<Batch>,
+}
+
+impl PushError {
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+
+    /// Why the batch was refused.
+    pub fn error(&self) -> &Error {
+        &self.error
+    }
+
+    /// The batch, untouched.
+    pub fn into_batch(self) -> Batch {
+        self.batch.expect("a refused batch was never taken")
+    }
+}
+
+impl From<PushError> for Error {
+    fn from(refused: PushError) -> Self {
+        refused.error
+    }
+}
+
+impl fmt::Display for PushError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl std::error::Error for PushError {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
+    }
+}
