@@ -8,9 +8,9 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
-use fanin::{Executor, Plan, Request, Tensor};
+use fanin::{Executor, Request};
 use fanin_examples::minilm::MiniLm;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 
 /// Enough runs to keep every core busy, and few enough that a large file takes little memory.
 const IN_FLIGHT: usize = 256;
@@ -48,21 +48,23 @@ async fn search(args: Args) -> anyhow::Result<()> {
     let lines = lines(&text);
     ensure!(!lines.is_empty(), "{} has no text", args.file.unwrap_or_default().display());
 
-    let minilm = match &args.model {
-        Some(folder) => MiniLm::in_folder(folder)?,
-        None => MiniLm::download().await.context("no model; --model DIR names a copy")?,
-    };
+    let minilm = MiniLm::find(args.model.as_deref()).await?;
     let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;
     let plan = executor.load(&minilm.graph()?).await?;
 
-    let query = embed(&plan, &args.query).await?;
-    let score = async |line| {
+    let request = |text: &str| Request::new().input("text", [text]);
+    let query = plan.run(request(&args.query)).await?;
+    let query = query.tensor("embedding")?.as_slice::<f32>()?;
+    let mut results = plan
+        .stream(stream::iter(&lines).map(|line| request(line)), IN_FLIGHT)
+        .zip(stream::iter(&lines));
+    let mut matches = Vec::new();
+    while let Some((outputs, line)) = results.next().await {
+        let outputs = outputs?;
+        let embedding = outputs.tensor("embedding")?.as_slice::<f32>()?;
         // Both have unit length, so this is the cosine of their angle.
-        let cosine: f32 = embed(&plan, line).await?.iter().zip(&query).map(|(a, b)| a * b).sum();
-        anyhow::Ok((cosine, line))
-    };
-    let mut matches: Vec<_> =
-        stream::iter(lines).map(score).buffered(IN_FLIGHT).try_collect().await?;
+        matches.push((embedding.iter().zip(query).map(|(a, b)| a * b).sum::<f32>(), line));
+    }
     executor.shutdown().await;
 
     matches.sort_by(|a, b| b.0.total_cmp(&a.0));
@@ -70,11 +72,6 @@ async fn search(args: Args) -> anyhow::Result<()> {
         writeln!(std::io::stdout(), "{cosine:.3}  {line}")?;
     }
     Ok(())
-}
-
-async fn embed(plan: &Plan, text: &str) -> anyhow::Result<Vec<f32>> {
-    let mut outputs = plan.run(Request::new().input("text", [text])).await?;
-    Ok(outputs.take::<Tensor>("embedding")?.into_vec()?)
 }
 
 fn lines(text: &str) -> Vec<&str> {

@@ -1,5 +1,6 @@
 //! What several examples share.
 
+pub mod lines;
 pub mod minilm;
 
 /// Compiles and runs the programs in the manual.
@@ -13,6 +14,9 @@ mod manual {
 
     #[doc = include_str!("../../docs/pool.md")]
     struct Pool;
+
+    #[doc = include_str!("../../docs/queues.md")]
+    struct Queues;
 
     #[doc = include_str!("../../docs/testing.md")]
     struct Testing;

@@ -36,6 +36,14 @@ impl MiniLm {
         Ok(Self { model, tokenizer: folder.join("tokenizer.json") })
     }
 
+    /// The copy in `folder` if there is one, and otherwise the download.
+    pub async fn find(folder: Option<&Path>) -> anyhow::Result<Self> {
+        match folder {
+            Some(folder) => Self::in_folder(folder),
+            None => Self::download().await.context("no model; --model DIR names a copy"),
+        }
+    }
+
     /// Tokenise → encode → pool → normalise, from `text` to `embedding`, with the encoder on the
     /// device called `onnx`.
     pub fn graph(&self) -> anyhow::Result<Graph> {

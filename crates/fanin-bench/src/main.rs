@@ -5,6 +5,7 @@ mod measure;
 mod model;
 mod peer;
 mod pool;
+mod queue;
 mod report;
 mod scale;
 
@@ -44,6 +45,8 @@ enum Command {
     },
     /// The compute pool: launches, offloads, floods of jobs, and its effect on Tokio's timers.
     Pool,
+    /// Data queues: a hop beside a Tokio channel, and a loader that overlaps a graph.
+    Queue,
     /// Load and run time for each node, from 1,000 to 100,000 nodes.
     Scale,
 }
@@ -60,6 +63,7 @@ fn main() -> anyhow::Result<()> {
         }
         Command::Model { model } => model::run(&mut bench, model)?,
         Command::Pool => pool::run(&mut bench)?,
+        Command::Queue => queue::run(&mut bench)?,
         Command::Scale => scale::run(&mut bench)?,
     }
     bench.finish()

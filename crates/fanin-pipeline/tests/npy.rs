@@ -114,3 +114,18 @@ fn a_failed_write_leaves_the_old_file_and_nothing_else() {
     let error = format!("{:#}", npy::write(folder.path(), &fine).unwrap_err());
     assert!(error.ends_with("it is not a regular file"), "{error}");
 }
+
+#[test]
+fn a_file_of_appended_rows_is_valid_after_every_step() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("rows.npy");
+    let all = Tensor::new([12, 2], (0..24).collect::<Vec<i64>>()).unwrap();
+    let mut writer = npy::RowWriter::create(&path, all.dtype(), [2]).unwrap();
+    for rows in [0..0, 0..1, 1..12] {
+        writer.append(&all.rows(rows.clone()).unwrap()).unwrap();
+        let refused = writer.append(&Tensor::from([1_i64, 2])).unwrap_err();
+        assert_eq!(refused.root_cause().to_string(), "expected i64[rows, 2], got i64[2]");
+        assert_eq!(writer.rows(), rows.end as u64);
+        assert_eq!(npy::read(&path).unwrap(), all.rows(0..rows.end).unwrap());
+    }
+}

@@ -5,6 +5,7 @@
 
 mod decode;
 mod encode;
+mod rows;
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -15,6 +16,8 @@ use anyhow::{Context, ensure};
 use fanin::Tensor;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+pub use rows::RowWriter;
 
 /// Reads a `.npy` file.
 ///
@@ -60,7 +63,7 @@ fn checked_array(mut entry: impl io::Read) -> anyhow::Result<Tensor> {
 /// # Errors
 /// If the file cannot be written, or NumPy cannot hold the tensor.
 pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> anyhow::Result<()> {
-    replace(path.as_ref(), |file| encode::array(file, tensor))
+    replace(path.as_ref(), |file| encode::array(file, tensor)).map(drop)
 }
 
 /// Writes a `.npz` archive with one array for each name. It appears whole or not at all.
@@ -84,10 +87,14 @@ pub fn write_archive<'a>(
         archive.finish()?;
         Ok(())
     })
+    .map(drop)
 }
 
 /// Writes beside `path`, then renames.
-fn replace(path: &Path, fill: impl FnOnce(&mut File) -> anyhow::Result<()>) -> anyhow::Result<()> {
+fn replace(
+    path: &Path,
+    fill: impl FnOnce(&mut File) -> anyhow::Result<()>,
+) -> anyhow::Result<File> {
     let write = || {
         // The rename must replace the file that a link points to, and never a device or a pipe.
         let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
@@ -99,8 +106,7 @@ fn replace(path: &Path, fill: impl FnOnce(&mut File) -> anyhow::Result<()>) -> a
             draft.as_file().set_permissions(old.permissions())?;
         }
         fill(draft.as_file_mut())?;
-        draft.persist(target)?;
-        Ok(())
+        Ok(draft.persist(target)?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
