@@ -8,7 +8,7 @@
 
 use std::fs::File;
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -48,8 +48,9 @@ async fn embed_corpus(Args { input, output, model }: Args) -> anyhow::Result<Exi
     let cannot_read = format!("cannot read {}", input.display());
     let text = File::open(&input).context(cannot_read.clone())?;
     ensure!(!input.is_dir(), "{cannot_read}: it is a folder");
-    let is_input = output.canonicalize().is_ok_and(|path| Some(path) == input.canonicalize().ok());
-    ensure!(!is_input, "the output would replace the input");
+    // Swapped arguments must not destroy the text.
+    let is_array = |path: &Path| path.extension().is_some_and(|extension| extension == "npy");
+    ensure!(is_array(&output) && !is_array(&input), "expected a text file and then a .npy file");
 
     let minilm = MiniLm::find(model.as_deref()).await?;
     let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;

@@ -100,7 +100,7 @@ async fn mpsc_hop(capacity: usize, items: usize) -> anyhow::Result<Duration> {
 
 /// About a millisecond of arithmetic. Not a timed loop, which would hide time lost to other threads.
 fn churn(tensor: Tensor) -> anyhow::Result<Tensor> {
-    let mut tensor = tensor.into_mut();
+    let mut tensor = tensor.into_mut()?;
     for element in tensor.as_mut_slice::<f32>()? {
         *element = (0..400).fold(*element, |x, _| x * 0.5 + 0.25);
     }

@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use crate::element::{AnyStore, with_element};
+use crate::element::AnyStore;
 use crate::storage::{Storage, Store, element_count, reserve};
-use crate::{DType, Element, Tensor, TensorError, TensorMut};
+use crate::{DType, Element, Tensor, TensorError, TensorMut, with_element};
 
 /// Below this many bytes the allocator's own thread cache is faster than a shared list.
 const SMALLEST_POOLED: usize = 1024;
@@ -135,7 +135,7 @@ impl Classes {
         self.hits.fetch_add(1, Relaxed);
         match T::store_mut(&mut store)? {
             Store::Vec(elements) => Some(std::mem::take(elements)),
-            Store::Foreign(_) => None,
+            Store::Foreign(_) | Store::ForeignMut(_) => None,
         }
     }
 

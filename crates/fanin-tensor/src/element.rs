@@ -55,7 +55,7 @@ macro_rules! elements {
             }
 
             pub(crate) fn is_writable(&self) -> bool {
-                match self { $(Self::$variant(store) => matches!(store, Store::Vec(_)),)* }
+                match self { $(Self::$variant(store) => !matches!(store, Store::Foreign(_)),)* }
             }
         }
 
@@ -101,11 +101,17 @@ elements! {
 }
 
 /// Evaluates an expression with a type alias bound to the element type of a [`DType`].
+///
+/// ```
+/// # use fanin_tensor::{DType, with_element};
+/// assert_eq!(with_element!(DType::F16, T => size_of::<T>()), 2);
+/// ```
+#[macro_export]
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
-        with_element!(@arms $dtype, $T, $body;
-            F16(half::f16) BF16(half::bf16) F32(f32) F64(f64) I8(i8) I16(i16) I32(i32) I64(i64)
-            U8(u8) U16(u16) U32(u32) U64(u64) Bool(bool) Bytes(Vec<u8>))
+        $crate::with_element!(@arms $dtype, $T, $body;
+            F16($crate::f16) BF16($crate::bf16) F32(f32) F64(f64) I8(i8) I16(i16) I32(i32) I64(i64)
+            U8(u8) U16(u16) U32(u32) U64(u64) Bool(bool) Bytes(::std::vec::Vec<u8>))
     };
     (@arms $dtype:expr, $T:ident, $body:expr; $($variant:ident($ty:ty))*) => {
         match $dtype {
@@ -113,7 +119,9 @@ macro_rules! with_element {
                 type $T = $ty;
                 $body
             })*
+            // The macro lists every type, but other crates must assume that there are more.
+            #[allow(unreachable_patterns)]
+            _ => unreachable!(),
         }
     };
 }
-pub(crate) use with_element;

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::DType;
+use crate::{DType, MemorySpace};
 
 /// Why a tensor could not be made or read as asked.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -17,6 +17,8 @@ pub(crate) enum Problem {
     OutOfMemory { dtype: DType, shape: Vec<usize> },
     NoSuchRows { rows: Range<usize>, shape: Vec<usize> },
     NotUtf8 { index: usize, cause: std::str::Utf8Error },
+    OnDevice { space: MemorySpace },
+    Download { space: MemorySpace, cause: String },
 }
 
 impl From<Problem> for TensorError {
@@ -49,6 +51,10 @@ impl fmt::Display for TensorError {
                 write!(f, "shape {shape:?} has no rows {rows:?}")
             }
             Problem::NotUtf8 { index, cause } => write!(f, "string {index} is not UTF-8: {cause}"),
+            Problem::OnDevice { space } => write!(f, "the tensor is on {space}, not on the host"),
+            Problem::Download { space, cause } => {
+                write!(f, "cannot copy a tensor from {space} to the host: {cause}")
+            }
         }
     }
 }

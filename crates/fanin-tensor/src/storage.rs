@@ -5,13 +5,19 @@ use smallvec::SmallVec;
 use crate::buffer_pool::Loan;
 use crate::element::AnyStore;
 use crate::error::Problem;
+use crate::resident::Resident;
 use crate::{DType, Element, Tensor, TensorError};
 
 #[expect(missing_debug_implementations, reason = "public only to seal `Element`")]
 pub enum Store<T> {
     Vec(Vec<T>),
     Foreign(Box<dyn AsRef<[T]> + Send + Sync>),
+    ForeignMut(Box<dyn Writable<T>>),
 }
+
+pub trait Writable<T>: AsRef<[T]> + AsMut<[T]> + Send + Sync {}
+
+impl<T, Owner: AsRef<[T]> + AsMut<[T]> + Send + Sync> Writable<T> for Owner {}
 
 impl<T> Store<T> {
     #[inline]
@@ -19,15 +25,23 @@ impl<T> Store<T> {
         match self {
             Self::Vec(elements) => elements,
             Self::Foreign(owner) => (**owner).as_ref(),
+            Self::ForeignMut(owner) => (**owner).as_ref(),
         }
     }
 }
 
 pub(crate) enum Storage {
     /// The tensor is a prefix of the store; the rest is spare capacity.
-    Owned { store: AnyStore, loan: Option<Loan> },
-    /// `base` is always `Owned`, so views of views do not form chains.
-    View { base: Tensor, start: usize },
+    Owned {
+        store: AnyStore,
+        loan: Option<Loan>,
+    },
+    /// `base` is never a view, so views of views do not form chains.
+    View {
+        base: Tensor,
+        start: usize,
+    },
+    Device(Box<Resident>),
 }
 
 impl Storage {
@@ -49,6 +63,8 @@ impl Drop for Storage {
 /// What a [`Tensor`] points to.
 pub(crate) struct Header {
     pub(crate) dtype: DType,
+    /// Follows from `storage`, but is read for every edge of every run.
+    pub(crate) is_on_device: bool,
     pub(crate) shape: SmallVec<[usize; 4]>,
     pub(crate) len: usize,
     pub(crate) storage: Storage,

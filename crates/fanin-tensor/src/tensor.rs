@@ -2,10 +2,9 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::element::with_element;
 use crate::error::Problem;
 use crate::storage::{Header, Storage, Store, element_count};
-use crate::{DType, Element, TensorError, TensorMut};
+use crate::{DType, Element, TensorError, TensorMut, with_element};
 
 /// A shared, immutable, row-major array.
 ///
@@ -49,10 +48,15 @@ impl Tensor {
     }
 
     pub(crate) fn assemble(dtype: DType, shape: &[usize], len: usize, storage: Storage) -> Self {
-        Self(Arc::new(Header { dtype, shape: shape.into(), len, storage }))
+        let is_on_device = match &storage {
+            Storage::Owned { .. } => false,
+            Storage::View { base, .. } => base.0.is_on_device,
+            Storage::Device(_) => true,
+        };
+        Self(Arc::new(Header { dtype, is_on_device, shape: shape.into(), len, storage }))
     }
 
-    fn checked(
+    pub(crate) fn checked(
         dtype: DType,
         shape: &[usize],
         given: usize,
@@ -102,15 +106,18 @@ impl Tensor {
     /// The elements, last axis fastest.
     ///
     /// # Errors
-    /// If they are not of type `T`.
+    /// If they are not of type `T`, or not on the host.
     #[inline]
     pub fn as_slice<T: Element>(&self) -> Result<&[T], TensorError> {
         let (base, start) = self.base();
         let store = match &base.0.storage {
             Storage::Owned { store, .. } => T::store(store),
-            Storage::View { .. } => None,
+            Storage::View { .. } | Storage::Device(_) => None,
         };
-        let store = store.ok_or_else(|| self.0.wrong_type(T::DTYPE))?;
+        let store = store.ok_or_else(|| match self.space() {
+            Some(space) => Problem::OnDevice { space: space.clone() }.into(),
+            None => self.0.wrong_type(T::DTYPE),
+        })?;
         Ok(&store.as_slice()[start..start + self.len()])
     }
 
@@ -163,7 +170,8 @@ impl Tensor {
     /// Makes the tensor writable without copying.
     ///
     /// # Errors
-    /// Gives the tensor back if it has clones or views, is a view, or wraps a foreign owner.
+    /// Gives the tensor back if it has clones or views, is a view, is on a device, or came from
+    /// [`Tensor::from_owner`].
     pub fn try_into_mut(mut self) -> Result<TensorMut, Self> {
         match Arc::get_mut(&mut self.0).map(|header| &header.storage) {
             Some(Storage::Owned { store, .. }) if store.is_writable() => Ok(TensorMut(self)),
@@ -172,41 +180,45 @@ impl Tensor {
     }
 
     /// Makes the tensor writable, copying only where [`Tensor::try_into_mut`] would fail.
-    pub fn into_mut(self) -> TensorMut {
-        self.try_into_mut().unwrap_or_else(|shared| shared.to_mut())
+    ///
+    /// # Errors
+    /// If it is not on the host.
+    pub fn into_mut(self) -> Result<TensorMut, TensorError> {
+        self.try_into_mut().or_else(|shared| shared.to_mut())
     }
 
     /// A writable copy.
-    pub fn to_mut(&self) -> TensorMut {
-        let storage = with_element!(self.dtype(), T => Storage::owned(Store::Vec(self.elements::<T>().to_vec())));
-        TensorMut(Self::assemble(self.dtype(), self.shape(), self.len(), storage))
-    }
-
-    /// The elements, for code that has matched on the type already.
-    pub(crate) fn elements<T: Element>(&self) -> &[T] {
-        self.as_slice().expect("the caller matched on the element type")
+    ///
+    /// # Errors
+    /// If it is not on the host.
+    pub fn to_mut(&self) -> Result<TensorMut, TensorError> {
+        with_element!(self.dtype(), T => TensorMut::new(self.shape(), self.as_slice::<T>()?.to_vec()))
     }
 
     /// The tensor that owns the elements, and where in it this one starts.
     #[inline]
-    fn base(&self) -> (&Self, usize) {
+    pub(crate) fn base(&self) -> (&Self, usize) {
         match &self.0.storage {
-            Storage::Owned { .. } => (self, 0),
+            Storage::Owned { .. } | Storage::Device(_) => (self, 0),
             Storage::View { base, start } => (base, *start),
         }
     }
 
-    fn view(&self, offset: usize) -> Storage {
+    pub(crate) fn view(&self, offset: usize) -> Storage {
         let (base, start) = self.base();
         Storage::View { base: base.clone(), start: start + offset }
     }
 }
 
+/// Compares elements. A tensor on a device equals only its clones.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
+        if self.0.is_on_device || other.0.is_on_device {
+            return Arc::ptr_eq(&self.0, &other.0);
+        }
         self.dtype() == other.dtype()
             && self.shape() == other.shape()
-            && with_element!(self.dtype(), T => self.elements::<T>() == other.elements::<T>())
+            && with_element!(self.dtype(), T => self.as_slice::<T>() == other.as_slice::<T>())
     }
 }
 
@@ -222,8 +234,11 @@ impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 8;
         write!(f, "{self} ")?;
+        if let Some(space) = self.space() {
+            return write!(f, "on {space}");
+        }
         let mut list = f.debug_list();
-        with_element!(self.dtype(), T => list.entries(self.elements::<T>().iter().take(SHOWN)));
+        with_element!(self.dtype(), T => list.entries(self.as_slice::<T>().unwrap_or_default().iter().take(SHOWN)));
         if self.len() > SHOWN { list.finish_non_exhaustive() } else { list.finish() }
     }
 }

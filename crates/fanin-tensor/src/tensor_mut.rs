@@ -1,12 +1,11 @@
 use std::sync::Arc;
 
-use crate::element::with_element;
 use crate::error::Problem;
 use crate::storage::{Header, Storage, Store, element_count, reserve};
-use crate::{DType, Element, Tensor, TensorError};
+use crate::{DType, Element, Tensor, TensorError, with_element};
 
 /// A tensor with one owner, who may write to it. [`TensorMut::freeze`] shares it for free.
-// Invariant: no other handle to the header exists, and its storage is an owned `Vec`. That is why
+// Invariant: no other handle to the header exists, and it owns a writable store. That is why
 // no `&Tensor`, which could be cloned, is ever handed out.
 #[derive(Debug, PartialEq)]
 pub struct TensorMut(pub(crate) Tensor);
@@ -21,6 +20,20 @@ impl TensorMut {
         elements: Vec<T>,
     ) -> Result<Self, TensorError> {
         Tensor::new(shape, elements).map(Self)
+    }
+
+    /// Wraps writable memory that something else owns, such as a device's pinned memory. The owner
+    /// is dropped with the last tensor that uses it.
+    ///
+    /// # Errors
+    /// As [`TensorMut::new`].
+    pub fn from_owner<T: Element>(
+        shape: impl AsRef<[usize]>,
+        owner: impl AsRef<[T]> + AsMut<[T]> + Send + Sync + 'static,
+    ) -> Result<Self, TensorError> {
+        let store = Store::ForeignMut(Box::new(owner));
+        let len = store.as_slice().len();
+        Tensor::checked(T::DTYPE, shape.as_ref(), len, Storage::owned(store)).map(Self)
     }
 
     /// Allocates a tensor of zeros, `false` or empty strings.
@@ -51,7 +64,9 @@ impl TensorMut {
     pub fn capacity(&self) -> usize {
         match &self.0.0.storage {
             Storage::Owned { store, .. } => store.len(),
-            Storage::View { .. } => unreachable!("a TensorMut owns its storage"),
+            Storage::View { .. } | Storage::Device(_) => {
+                unreachable!("a TensorMut owns its storage")
+            }
         }
     }
 
@@ -69,7 +84,11 @@ impl TensorMut {
     /// If they are not of type `T`.
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T], TensorError> {
         let len = self.0.len();
-        Ok(&mut self.vec_mut()?[..len])
+        match self.store_mut()? {
+            Store::Vec(elements) => Ok(&mut elements[..len]),
+            Store::ForeignMut(owner) => Ok(&mut (**owner).as_mut()[..len]),
+            Store::Foreign(_) => unreachable!("a TensorMut's store is writable"),
+        }
     }
 
     /// Turns the buffer into zeros of another shape, without allocating.
@@ -85,11 +104,12 @@ impl TensorMut {
     /// Takes the shape and elements of `source`, without allocating.
     ///
     /// # Errors
-    /// As [`TensorMut::reset`].
+    /// As [`TensorMut::reset`], or if `source` is not on the host.
     pub fn copy_from(&mut self, source: &Tensor) -> Result<(), TensorError> {
-        self.set_shape(source.dtype(), source.shape())?;
         with_element!(source.dtype(), T => {
-            self.as_mut_slice::<T>()?.clone_from_slice(source.elements());
+            let elements = source.as_slice::<T>()?;
+            self.set_shape(source.dtype(), source.shape())?;
+            self.as_mut_slice::<T>()?.clone_from_slice(elements);
         });
         Ok(())
     }
@@ -99,12 +119,13 @@ impl TensorMut {
         self.0
     }
 
-    /// The elements, without copying. A pooled buffer leaves its pool for good.
+    /// The elements, copied only out of a foreign owner. A pooled buffer leaves its pool for good.
     ///
     /// # Errors
     /// If they are not of type `T`.
     pub fn into_vec<T: Element>(mut self) -> Result<Vec<T>, TensorError> {
-        let mut elements = std::mem::take(self.vec_mut()?);
+        let Store::Vec(elements) = self.store_mut()? else { return Ok(self.as_slice()?.to_vec()) };
+        let mut elements = std::mem::take(elements);
         elements.truncate(self.0.len());
         if let Storage::Owned { loan, .. } = &mut self.header().storage {
             *loan = None;
@@ -130,15 +151,15 @@ impl TensorMut {
         Arc::get_mut(&mut self.0.0).expect("a TensorMut is the only handle to its header")
     }
 
-    fn vec_mut<T: Element>(&mut self) -> Result<&mut Vec<T>, TensorError> {
+    fn store_mut<T: Element>(&mut self) -> Result<&mut Store<T>, TensorError> {
         if T::DTYPE != self.dtype() {
             return Err(self.0.0.wrong_type(T::DTYPE));
         }
         if let Storage::Owned { store, .. } = &mut self.header().storage
-            && let Some(Store::Vec(elements)) = T::store_mut(store)
+            && let Some(store) = T::store_mut(store)
         {
-            return Ok(elements);
+            return Ok(store);
         }
-        unreachable!("a TensorMut owns a Vec of its element type")
+        unreachable!("a TensorMut owns a store of its element type")
     }
 }

@@ -41,7 +41,7 @@ fn only_an_unshared_tensor_is_written_in_place() {
     let tensor = grid();
     let row = tensor.rows(0..1).unwrap();
     let tensor = tensor.try_into_mut().unwrap_err();
-    tensor.clone().into_mut().as_mut_slice::<f32>().unwrap().fill(9.0);
+    tensor.clone().into_mut().unwrap().as_mut_slice::<f32>().unwrap().fill(9.0);
     assert_eq!(tensor, grid());
 
     drop(row);

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use fanin_pool::Pool;
 use tokio::time::Instant;
 
-use crate::engine::Lease;
+use crate::device::SlotShare;
+use crate::engine::{Lease, Mailbox};
 use crate::error::error;
 use crate::graph::NodeId;
 use crate::input_list::InputList;
@@ -19,32 +20,48 @@ use crate::{CancellationToken, DType, Data, Error, Result, RunId, Tensor, Tensor
 pub struct Call {
     // Dropped in this order, so that a run that has answered holds no buffer and no slot.
     inputs: InputList,
+    slot: Option<SlotShare>,
     claim: Claim,
 }
 
 struct Claim {
     lease: Arc<Lease>,
     node: NodeId,
-    holds_slot: bool,
 }
 
 impl Drop for Claim {
     #[inline]
     fn drop(&mut self) {
-        self.lease.state().mailbox(self.node).call_dropped(self.holds_slot);
+        self.lease.state().mailbox(self.node).call_dropped();
     }
 }
 
 impl Call {
     #[inline]
-    pub(crate) fn new(
-        lease: Arc<Lease>,
-        node: NodeId,
-        inputs: InputList,
-        holds_slot: bool,
-    ) -> Self {
+    pub(crate) fn new(lease: Arc<Lease>, node: NodeId, inputs: InputList) -> Self {
         lease.state().mailbox(node).call_made();
-        Self { inputs, claim: Claim { lease, node, holds_slot } }
+        Self { inputs, slot: None, claim: Claim { lease, node } }
+    }
+
+    pub(crate) fn lease(&self) -> &Lease {
+        &self.claim.lease
+    }
+
+    pub(crate) fn inputs_mut(&mut self) -> &mut InputList {
+        &mut self.inputs
+    }
+
+    pub(crate) fn hold(&mut self, slot: SlotShare) {
+        self.slot = Some(slot);
+    }
+
+    pub(crate) fn mailbox(&self) -> &Mailbox {
+        self.claim.lease.state().mailbox(self.claim.node)
+    }
+
+    /// As `is_cancelled`, on the run's own runtime.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.claim.lease.has_ended()
     }
 
     /// How many inputs the node has, taken ones included.
@@ -111,7 +128,8 @@ impl Call {
     }
 
     /// Zeroed memory for the output at `index`, to fill and return in the reply. It is the
-    /// caller's own buffer if the request gave one, and otherwise comes from the executor's pool.
+    /// caller's own buffer if the request gave one, then [memory](crate::Device::alloc_host) of a
+    /// device that reads it, and otherwise comes from the executor's pool.
     ///
     /// # Errors
     /// If the size overflows, memory runs out, or the caller's buffer is of another type or too

@@ -4,7 +4,7 @@ use std::any::{Any, TypeId, type_name};
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Spec, Tensor, TensorMut};
+use crate::{MemorySpace, Spec, Tensor, TensorMut};
 
 /// A tensor or a shared Rust value, with its type erased. Cloning copies nothing.
 #[derive(Clone)]
@@ -75,6 +75,12 @@ impl Data {
             Repr::Value(value) => value,
         };
         Ok(erased.downcast().expect("the type was checked above"))
+    }
+
+    /// The device memory that holds it. `None` is the host.
+    #[inline]
+    pub fn space(&self) -> Option<&MemorySpace> {
+        self.get::<Tensor>()?.space()
     }
 
     /// The exact type: for a tensor, with its element type and shape.

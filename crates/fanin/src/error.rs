@@ -40,6 +40,12 @@ pub enum ErrorKind {
     ShuttingDown,
     /// There is no Tokio runtime, it has stopped, or it lacks timers.
     RuntimeUnavailable,
+    /// A program does not fit in what is left of its device's memory.
+    OutOfMemory,
+    /// A device has reported a fatal fault, and no replica could take the call.
+    DeviceLost,
+    /// A tensor could not be copied from its device to the host.
+    TransferFailed,
     /// The manager has no queue of that name.
     UnknownQueue,
     /// The queue has no room, and the caller would not wait.

@@ -25,7 +25,8 @@
 //! ```
 //!
 //! # Features
-//! `test-util` adds the module `fanin::test`, with a mock device.
+//! `test-util` adds the module `fanin::test`, with a mock device, a simulated accelerator and a
+//! conformance suite for devices.
 
 #![forbid(unsafe_code)]
 
@@ -36,7 +37,6 @@ mod engine;
 mod error;
 mod executor;
 pub mod graph;
-mod host;
 mod input_list;
 mod outputs;
 mod plan;
@@ -49,23 +49,22 @@ mod signature;
 mod stream;
 #[cfg(feature = "test-util")]
 pub mod test;
-mod workers;
 
 pub use async_trait::async_trait;
 pub use fanin_pool as pool;
 pub use fanin_tensor::{
-    BufferPool, BufferStats, DType, Dim, Element, Spec, Tensor, TensorError, TensorMut, bf16, f16,
+    BufferPool, BufferStats, DType, DeviceBuffer, Dim, Download, Element, MemorySpace, Spec,
+    Tensor, TensorError, TensorMut, bf16, f16, with_element,
 };
 pub use tokio_util::sync::CancellationToken;
 
 pub use call::Call;
 pub use data::{Data, RustType, Type};
-pub use device::{Device, DeviceInfo, Kernel, KernelInfo, LoadContext};
+pub use device::{Device, DeviceInfo, Health, Host, Kernel, KernelInfo, LoadContext, Workers};
 pub use error::{Error, ErrorKind, Result};
-pub use executor::{Executor, ExecutorBuilder, Gauges, Stuck, StuckRun};
+pub use executor::{DeviceStatus, Executor, ExecutorBuilder, Gauges, Stuck, StuckRun};
 #[doc(inline)]
 pub use graph::{Graph, GraphBuilder, Inputs, Value};
-pub use host::Host;
 pub use outputs::Outputs;
 pub use plan::Plan;
 pub use program::Program;
@@ -74,4 +73,3 @@ pub use request::Request;
 pub use run::{Run, RunId};
 pub use signature::{Port, Signature};
 pub use stream::{IntoRequest, Runs};
-pub use workers::Workers;

@@ -4,7 +4,9 @@ use std::sync::Arc;
 use futures::Stream;
 
 use crate::engine::{self, Loaded};
-use crate::{Graph, IntoRequest, Request, Result, Run, Runs};
+use crate::error::error;
+use crate::graph::Key;
+use crate::{Graph, IntoRequest, Port, Request, Result, Run, Runs, Spec, Tensor, TensorMut};
 
 /// A graph that is loaded on its devices and ready to run. Cheap to clone.
 ///
@@ -52,6 +54,31 @@ impl Plan {
     /// If there is no runtime, or the plan no longer takes runs.
     pub fn warm(&self, runs: usize) -> Result<()> {
         engine::warm(&self.0, runs)
+    }
+
+    /// Zeroed host memory for the tensor called `key`, to fill as an input or to give to
+    /// [`Request::output_into`]. It comes from a device that reads or writes that value, if one
+    /// [supplies memory](crate::Device::alloc_host), and otherwise from the executor's pool.
+    ///
+    /// # Errors
+    /// If the graph has no such tensor, its element type is not declared, or `shape` is too large.
+    pub fn alloc(&self, key: impl Key<Tensor>, shape: impl AsRef<[usize]>) -> Result<TensorMut> {
+        let value = self.graph().names().resolve(&key.selector(), || "the buffer's key".into())?;
+        let Port { name, ty } = &self.0.ports[value];
+        let dtype = ty.spec().and_then(Spec::dtype);
+        let dtype = dtype
+            .ok_or_else(|| error!(InvalidInput, "{name:?} has no element type: it is {ty}"))?;
+        let buffer = self.0.alloc(Some(value), dtype, shape.as_ref());
+        buffer.map_err(|cause| error!(InvalidInput, "a buffer for {name:?}: {cause}"))
+    }
+
+    /// Whether the plan can serve a run, for a readiness probe.
+    ///
+    /// # Errors
+    /// If it is unloaded, its executor is shutting down, or every device of some node is lost.
+    pub fn check_ready(&self) -> Result<()> {
+        self.0.states.check_open(self.graph())?;
+        self.0.fault().map_or(Ok(()), Err)
     }
 
     /// The graph that this plan runs.

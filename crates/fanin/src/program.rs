@@ -2,7 +2,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{Call, Reply, Signature, host};
+use crate::device::host;
+use crate::{Call, Reply, Signature};
 
 /// What a node does: a label, and a payload that its device understands. Cheap to clone.
 #[derive(Clone)]
@@ -11,6 +12,7 @@ pub struct Program {
     payload: Arc<dyn Any + Send + Sync>,
     signature: Option<Arc<Signature>>,
     default_device: Option<&'static str>,
+    is_in_order: bool,
 }
 
 impl Program {
@@ -21,6 +23,7 @@ impl Program {
             payload: Arc::new(payload),
             signature: None,
             default_device: None,
+            is_in_order: false,
         }
     }
 
@@ -57,6 +60,14 @@ impl Program {
         self
     }
 
+    /// Makes its node take one call at a time, in the order in which the runs started, as a reader
+    /// or a writer of a sequence must. A run that ends first gives up its place.
+    #[must_use]
+    pub fn in_order(mut self) -> Self {
+        self.is_in_order = true;
+        self
+    }
+
     /// What the program is, for messages.
     pub fn label(&self) -> &str {
         &self.label
@@ -75,6 +86,10 @@ impl Program {
     pub(crate) fn with_default_device(mut self, device: &'static str) -> Self {
         self.default_device = Some(device);
         self
+    }
+
+    pub(crate) fn is_in_order(&self) -> bool {
+        self.is_in_order
     }
 
     pub(crate) fn default_device(&self) -> Option<&'static str> {

@@ -22,6 +22,7 @@ pub struct Request {
     pub(crate) id: Option<RunId>,
     pub(crate) token: Option<CancellationToken>,
     pub(crate) has_two_tokens: bool,
+    pub(crate) leaves_on_device: bool,
     deadline: Option<Instant>,
     timeout: Option<Duration>,
 }
@@ -65,6 +66,13 @@ impl Request {
     /// returns another tensor.
     pub fn output_into(mut self, key: impl Key<Tensor>, buffer: impl Into<TensorMut>) -> Self {
         self.buffers.push((key.selector().into_owned(), buffer.into()));
+        self
+    }
+
+    /// Returns outputs wherever their nodes left them, in place of on the host, so that they can be
+    /// another run's inputs without a copy. One with a buffer still comes to the host.
+    pub fn leave_on_device(mut self) -> Self {
+        self.leaves_on_device = true;
         self
     }
 

@@ -74,8 +74,8 @@ impl<S: Stream<Item: IntoRequest>> Runs<S> {
     }
 
     /// For a graph with a [source node](crate::queue::Consumer::into_source), and requests without
-    /// end: when a run finds its queue drained, starts no more and yields the runs that got a batch.
-    /// If the queue was closed or has failed, that error is the last item.
+    /// end: when a run finds its queue drained, starts no more and yields the earlier runs. If the
+    /// queue was closed or has failed, or the plan takes no more runs, that error is the last item.
     pub fn until_drained(mut self) -> Self {
         self.until_drained = true;
         self
@@ -100,9 +100,12 @@ impl<S: Stream<Item: IntoRequest>> Runs<S> {
     }
 }
 
+/// Whether every later run would fail too.
 fn means_drained(error: &Error) -> bool {
-    use ErrorKind::{ConsumerFailed, EndOfData, ProducerFailed, QueueClosed};
+    use ErrorKind::*;
+    let has_stopped = matches!(error.kind(), ShuttingDown | Unloaded | RuntimeUnavailable);
     matches!(error.kind(), EndOfData | QueueClosed | ProducerFailed | ConsumerFailed)
+        || has_stopped && error.node().is_none()
 }
 
 impl<S: Stream<Item: IntoRequest>> Stream for Runs<S> {

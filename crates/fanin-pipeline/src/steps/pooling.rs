@@ -36,7 +36,7 @@ pub fn mean_pool() -> Program {
 pub fn normalize() -> Program {
     let signature = Signature::new().input("vectors", Spec::f32()).output("unit", Spec::f32());
     let normalize = |call: &mut Call| {
-        let mut vectors = call.take_input(0)?.into_mut();
+        let mut vectors = call.take_input(0)?.into_mut()?;
         let width = *vectors
             .shape()
             .last()

@@ -2,9 +2,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
 
 use fanin_pool::CarriedSpan;
 use futures::future::select;
@@ -14,13 +14,9 @@ use tokio::time::Instant;
 
 use super::state::State;
 use super::{Activity, Loaded, Schedule, wait};
-use crate::error::error;
-use crate::graph::{NodeId, ValueId};
+use crate::graph::ValueId;
 use crate::outputs::OutputList;
-use crate::{
-    CancellationToken, DType, Data, Error, ErrorKind, Outputs, Result, RunId, Tensor, TensorError,
-    TensorMut,
-};
+use crate::{CancellationToken, Data, Error, ErrorKind, Outputs, Result, RunId, TensorMut};
 
 type Answer = oneshot::Sender<Result<Outputs>>;
 
@@ -42,15 +38,18 @@ pub(crate) struct Lease {
     failed: AtomicBool,
     /// Whether something but `fail` can cancel the token: the caller's token, or a kernel.
     token_is_shared: AtomicBool,
-    results: Mutex<Results>,
+    pub(super) leaves_on_device: bool,
+    /// Which replica of each node the run uses, under static assignment.
+    lane: OnceLock<usize>,
+    pub(super) results: Mutex<Results>,
 }
 
-struct Results {
+pub(super) struct Results {
     /// Taken by the first error.
     answer: Option<Answer>,
-    outputs: OutputList,
+    pub(super) outputs: OutputList,
     /// The caller's buffers that no kernel has taken.
-    buffers: Vec<(ValueId, TensorMut)>,
+    pub(super) buffers: Vec<(ValueId, TensorMut)>,
     /// Dropping it ends the task of `watch_stragglers`.
     watcher: Option<oneshot::Sender<()>>,
 }
@@ -74,13 +73,24 @@ pub(super) struct Terms {
     pub(super) token: Option<CancellationToken>,
     pub(super) span: Option<CarriedSpan>,
     pub(super) has_node_spans: bool,
+    pub(super) leaves_on_device: bool,
 }
 
 impl Lease {
     #[inline]
     pub(super) fn new(plan: Arc<Loaded>, mut state: Box<State>, seat: usize, terms: Terms) -> Self {
-        let Terms { id, schedule, answer, buffers, context, deadline, token, span, has_node_spans } =
-            terms;
+        let Terms {
+            id,
+            schedule,
+            answer,
+            buffers,
+            context,
+            deadline,
+            token,
+            span,
+            has_node_spans,
+            leaves_on_device,
+        } = terms;
         let token_is_shared = token.map(|token| state.token = token).is_some().into();
         let outputs = schedule.outputs().iter().map(|_| None).collect();
         let results = Mutex::new(Results { answer: Some(answer), outputs, buffers, watcher: None });
@@ -97,6 +107,8 @@ impl Lease {
             seat,
             failed,
             token_is_shared,
+            leaves_on_device,
+            lane: OnceLock::new(),
             results,
         }
     }
@@ -104,6 +116,11 @@ impl Lease {
     #[inline]
     pub(crate) fn state(&self) -> &State {
         self.state.as_deref().expect("a lease has its state until it is dropped")
+    }
+
+    pub(super) fn lane(&self) -> Option<usize> {
+        let deal = || *self.lane.get_or_init(|| self.plan.next_lane.fetch_add(1, Relaxed));
+        self.plan.executor.placement.is_static.then(deal)
     }
 
     /// The names of the nodes that are doing `activity`.
@@ -143,7 +160,7 @@ impl Lease {
 
     /// Whether the run has failed, expired or been cancelled. The first to notice fails it.
     #[inline]
-    pub(super) fn has_ended(&self) -> bool {
+    pub(crate) fn has_ended(&self) -> bool {
         self.has_failed()
             || (self.deadline.is_some() || self.token_is_shared.load(Relaxed)) && self.notice_end()
     }
@@ -205,39 +222,6 @@ impl Lease {
         &self.state().token
     }
 
-    pub(super) fn set_output(&self, index: usize, data: Data) {
-        self.results.lock().outputs[index] = Some(data);
-    }
-
-    pub(crate) fn alloc_output(
-        &self,
-        node: NodeId,
-        index: usize,
-        dtype: DType,
-        shape: &[usize],
-    ) -> Result<TensorMut> {
-        let value = self.plan.wiring[node].outputs.get(index).copied().flatten();
-        let callers = value.filter(|&value| !self.schedule.is_supplied(value)).and_then(|value| {
-            let buffers = &mut self.results.lock().buffers;
-            Some(buffers.swap_remove(buffers.iter().position(|(known, _)| *known == value)?))
-        });
-        match callers {
-            Some((value, mut buffer)) => {
-                buffer.reset(dtype, shape).map_err(|cause| self.unfit_buffer(value, &cause))?;
-                Ok(buffer)
-            }
-            None => (self.plan.executor.buffers.zeros(dtype, shape))
-                .map_err(|cause| error!(KernelFailed, "output {index}: {cause}")),
-        }
-    }
-
-    fn unfit_buffer(&self, value: ValueId, cause: &TensorError) -> Error {
-        error!(
-            InvalidInput,
-            "the buffer for {:?} does not fit: {cause}", self.plan.ports[value].name
-        )
-    }
-
     /// Leaves the state with nothing of this run, and returns the result if one is still owed.
     #[inline]
     fn clear(&mut self, is_owed: bool) -> Option<Result<Outputs>> {
@@ -256,28 +240,6 @@ impl Lease {
             state.token = CancellationToken::new();
         }
         result
-    }
-
-    /// The outputs of a run that no error has ended.
-    fn collect(
-        &self,
-        mut outputs: OutputList,
-        buffers: Vec<(ValueId, TensorMut)>,
-    ) -> Result<Outputs> {
-        // Every needed node leads to an output, so a gap means that a wake-up was lost.
-        if outputs.iter().any(Option::is_none) {
-            return Err(Error::runtime_stopped());
-        }
-        for (value, mut buffer) in buffers {
-            let output =
-                self.schedule.output_index(value).and_then(|index| outputs[index].as_mut());
-            let output = output.expect("a value with a buffer is among the outputs");
-            let tensor = output.get::<Tensor>().expect("a value with a buffer is a tensor");
-            buffer.copy_from(tensor).map_err(|cause| self.unfit_buffer(value, &cause))?;
-            self.plan.executor.output_copies.fetch_add(1, Relaxed);
-            *output = buffer.into();
-        }
-        Ok(Outputs::new(self.id, self.schedule.clone(), outputs))
     }
 }
 

@@ -1,23 +1,29 @@
-//! Loads a graph's programs, and matches its wiring to the kernels' signatures.
+//! Loads a graph's programs on their devices.
 
-use std::collections::{HashMap, HashSet};
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use futures::FutureExt;
 use smallvec::SmallVec;
-use tokio::sync::Semaphore;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::dispatch::{Instance, Replica, Replicas};
 use super::schedule::Schedules;
 use super::state_pool::StatePool;
+use super::turn::Lines;
+use super::wire::{Wiring, wire};
+use crate::device::Attached;
 use crate::error::{error, listing};
-use crate::executor::{Attached, Shared};
-use crate::graph::{Node, NodeOutputs, ValueId};
-use crate::{Error, ErrorKind, Graph, Kernel, LoadContext, Port, Result, Signature};
+use crate::executor::{ASYNC_DEVICE, Placement, Shared};
+use crate::graph::{Node, Origin, ValueId};
+use crate::{
+    DType, Error, ErrorKind, Graph, Kernel, LoadContext, Port, Result, Signature, TensorError,
+    TensorMut,
+};
 
-/// The value, if any, at each of a kernel's ports.
-type ByPort = SmallVec<[Option<ValueId>; 1]>;
+/// Indices into the executor's devices.
+type Devices = SmallVec<[usize; 2]>;
 
 /// What a `Plan` points to.
 // Aligned, to keep the reference count, which every run writes, off the lines that every node reads.
@@ -28,17 +34,15 @@ pub(crate) struct Loaded {
     pub(crate) graph: Graph,
     pub(super) wiring: Vec<Wiring>,
     /// Each value's name and type, as narrow as its kernel's signature makes it.
-    pub(super) ports: Vec<Port>,
+    pub(crate) ports: Vec<Port>,
     pub(super) schedules: Schedules,
     pub(crate) executor: Arc<Shared>,
-}
-
-/// A node's values in its kernel's order.
-pub(super) struct Wiring {
-    pub(super) inputs: SmallVec<[ValueId; 2]>,
-    /// `None` for an output that the graph does not use.
-    pub(super) outputs: ByPort,
-    pub(super) done: Option<ValueId>,
+    /// For each node, where it is loaded.
+    devices: Vec<Devices>,
+    /// For each value, the devices that read it and then those that write it.
+    users: Vec<Devices>,
+    pub(super) lines: Lines,
+    pub(super) next_lane: AtomicUsize,
 }
 
 /// Only an open pool and its states hold these, so unloading frees them.
@@ -48,11 +52,40 @@ pub(super) struct Kernels {
     pub(super) _tracked: [TaskTrackerToken; 2],
 }
 
-/// A kernel and the queue before its device.
+pub(super) enum Target {
+    /// An async closure on the built-in device, with no queue, order, replica or memory to mind.
+    Direct(Arc<dyn Kernel>),
+    Replicas(Box<Replicas>),
+}
+
+/// A node's kernels.
 pub(super) struct Placed {
-    pub(super) kernel: Arc<dyn Kernel>,
-    pub(super) queue: Option<Arc<Semaphore>>,
+    pub(super) target: Target,
     pub(super) signature: Option<Box<Signature>>,
+}
+
+impl Loaded {
+    /// Zeroed host memory for `value`, from one of its devices if any supplies it.
+    pub(crate) fn alloc(
+        &self,
+        value: Option<ValueId>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<TensorMut, TensorError> {
+        let users = value.iter().flat_map(|&value| &self.users[value]);
+        users
+            .filter_map(|&user| self.executor.devices[user].device.alloc_host(dtype, shape))
+            .find(|buffer| buffer.dtype() == dtype && buffer.shape() == shape)
+            .map_or_else(|| self.executor.buffers.zeros(dtype, shape), Ok)
+    }
+
+    /// The fault of a node whose every device is lost.
+    pub(crate) fn fault(&self) -> Option<Error> {
+        self.devices.iter().zip(self.graph.nodes()).find_map(|(devices, node)| {
+            let faults = devices.iter().map(|&device| self.executor.devices[device].health.fault());
+            Some(faults.reduce(|first, next| next.and(first))??.at_node(&node.name))
+        })
+    }
 }
 
 pub(crate) async fn load(executor: &Arc<Shared>, graph: &Graph) -> Result<Loaded> {
@@ -60,20 +93,17 @@ pub(crate) async fn load(executor: &Arc<Shared>, graph: &Graph) -> Result<Loaded
     let devices = graph
         .nodes()
         .iter()
-        .map(|node| find_device(executor, node).map_err(|error| error.at_node(&node.name)));
-    let devices: Vec<_> = devices.collect::<Result<_>>()?;
+        .map(|node| find_devices(executor, node).map_err(|error| error.at_node(&node.name)));
+    let mut devices: Vec<_> = devices.collect::<Result<_>>()?;
 
     let mut ports: Vec<Port> = graph.values().iter().map(|value| value.port.clone()).collect();
     let mut wiring = Vec::with_capacity(devices.len());
     let mut kernels = Vec::with_capacity(devices.len());
-    for (node, device) in graph.nodes().iter().zip(devices) {
-        let context = LoadContext { graph, node, device };
+    for (node, devices) in graph.nodes().iter().zip(&mut devices) {
         let loading = async {
-            let kernel = device.device.load(&node.program, &context).await;
-            let kernel = kernel.map_err(|cause| Error::from_cause(ErrorKind::LoadFailed, cause))?;
-            let signature = kernel.info().signature().cloned().map(Box::new);
-            wiring.push(wire(node, signature.as_deref(), &mut ports)?);
-            kernels.push(Placed { kernel, queue: device.queue.clone(), signature });
+            let placed = place(executor, graph, node, devices).await?;
+            wiring.push(wire(node, placed.signature.as_deref(), &mut ports)?);
+            kernels.push(placed);
             Ok(())
         };
         let loaded = AssertUnwindSafe(loading).catch_unwind().await;
@@ -87,135 +117,119 @@ pub(crate) async fn load(executor: &Arc<Shared>, graph: &Graph) -> Result<Loaded
         states: StatePool::new(kernels, executor),
         schedules: Schedules::new(graph, &wiring, executor.fuse_chains),
         graph: graph.clone(),
+        users: users(graph, &devices),
         wiring,
         ports,
         executor: executor.clone(),
+        devices,
+        lines: Lines::new(graph),
+        next_lane: 0.into(),
     })
 }
 
-fn find_device<'a>(executor: &'a Shared, node: &Node) -> Result<&'a Attached> {
-    let name = node.device.as_deref().or(node.program.default_device());
-    let found = executor.devices.iter().find(|device| Some(&*device.name) == name);
-    found.ok_or_else(|| {
-        let known = listing(executor.devices.iter().map(|device| &*device.name));
-        match name {
-            Some(name) => error!(UnknownDevice, "there is no device {name:?} (devices: {known})"),
-            None => error!(UnknownDevice, "no device was chosen with `on` (devices: {known})"),
-        }
-    })
-}
-
-fn wire(node: &Node, signature: Option<&Signature>, ports: &mut [Port]) -> Result<Wiring> {
-    if let Some(signature) = signature {
-        check_names("input", signature.inputs())?;
-        check_names("output", signature.outputs())?;
-    }
-    let (inputs, outputs) = match signature {
-        Some(signature) => (
-            wire_inputs(node, signature.inputs(), ports)?,
-            wire_outputs(node, signature.outputs(), ports)?,
-        ),
-        None if node.inputs.iter().any(|input| input.port.is_some()) => {
+fn find_devices(executor: &Shared, node: &Node) -> Result<Devices> {
+    let known = || listing(executor.devices.iter().map(|device| &*device.name));
+    let default = node.program.default_device().filter(|_| node.devices.is_empty());
+    let mut found = Devices::new();
+    for name in node.devices.iter().map(|name| &**name).chain(default) {
+        let is_named = |&index: &usize| {
+            let device = &executor.devices[index];
+            *device.group == *name || *device.name == *name
+        };
+        let named: Devices = (0..executor.devices.len()).filter(is_named).collect();
+        if named.is_empty() {
             return Err(error!(
-                InvalidGraph,
-                "inputs are wired by name, but the kernel has no signature"
+                UnknownDevice,
+                "there is no device {name:?} (devices: {})",
+                known()
             ));
         }
-        None => (
-            node.inputs.iter().map(|input| input.value).collect(),
-            node.outputs.values().iter().copied().map(Some).collect(),
-        ),
-    };
-    let done = if let NodeOutputs::Done(value) = node.outputs { Some(value) } else { None };
-    Ok(Wiring { inputs, outputs, done })
-}
-
-fn check_names(side: &str, ports: &[Port]) -> Result<()> {
-    let mut seen = HashSet::new();
-    match ports.iter().map(Port::name).find(|name| name.is_empty() || !seen.insert(*name)) {
-        Some("") => Err(error!(InvalidGraph, "the kernel has an {side} with an empty name")),
-        Some(name) => Err(error!(InvalidGraph, "the kernel has two {side}s named {name:?}")),
-        None => Ok(()),
+        add_new(&mut found, &named);
     }
-}
-
-fn wire_inputs(node: &Node, declared: &[Port], ports: &[Port]) -> Result<SmallVec<[ValueId; 2]>> {
-    let wired: ByPort = if node.inputs.iter().any(|input| input.port.is_some()) {
-        let named =
-            node.inputs.iter().filter_map(|input| Some((input.port.as_ref()?, input.value)));
-        match_names("input", named, declared)?
-    } else if node.inputs.len() == declared.len() {
-        node.inputs.iter().map(|input| Some(input.value)).collect()
-    } else {
-        let (expected, got, names) = (declared.len(), node.inputs.len(), names(declared));
-        return Err(error!(InvalidGraph, "expected {expected} inputs ({names}), got {got}"));
-    };
-
-    let check = |(port, value): (&Port, Option<ValueId>)| {
-        let value =
-            value.ok_or_else(|| error!(InvalidGraph, "input {:?} is not wired", port.name))?;
-        let given = &ports[value];
-        if !port.ty.overlaps(&given.ty) {
-            return Err(error!(
-                InvalidGraph,
-                "input {:?}: expected {}, but {:?} is {}", port.name, port.ty, given.name, given.ty
-            ));
-        }
-        Ok(value)
-    };
-    declared.iter().zip(wired).map(check).collect()
-}
-
-fn wire_outputs(node: &Node, declared: &[Port], ports: &mut [Port]) -> Result<ByPort> {
-    let wired = match &node.outputs {
-        NodeOutputs::Only(value) if declared.len() == 1 => SmallVec::from([Some(*value)]),
-        NodeOutputs::Only(_) => {
-            let (count, names) = (declared.len(), names(declared));
-            return Err(error!(
-                InvalidGraph,
-                "expected a kernel with 1 output, got one with {count} ({names}); choose with `outputs`"
-            ));
-        }
-        NodeOutputs::Named { ports, values } => {
-            match_names("output", ports.iter().zip(values.iter().copied()), declared)?
-        }
-        NodeOutputs::Done(_) => SmallVec::from_elem(None, declared.len()),
-    };
-
-    for (port, value) in declared.iter().zip(&wired) {
-        let Some(value) = value else { continue };
-        let ty = &mut ports[*value].ty;
-        if !ty.overlaps(&port.ty) {
-            let Port { name, ty: returned } = port;
-            return Err(error!(
-                InvalidGraph,
-                "output {name:?}: expected {ty}, but the kernel returns {returned}"
-            ));
-        }
-        *ty = port.ty.clone();
+    if found.is_empty() {
+        return Err(error!(UnknownDevice, "no device was chosen with `on` (devices: {})", known()));
     }
-    Ok(wired)
+    Ok(found)
 }
 
-/// Puts each named value at the position of its port.
-fn match_names<'a>(
-    side: &str,
-    named: impl Iterator<Item = (&'a Arc<str>, ValueId)>,
-    declared: &[Port],
-) -> Result<ByPort> {
-    let positions: HashMap<&str, usize> = declared.iter().map(Port::name).zip(0..).collect();
-    let mut wired = ByPort::from_elem(None, declared.len());
-    for (name, value) in named {
-        let position = *positions.get(&**name).ok_or_else(|| {
-            error!(InvalidGraph, "the kernel has no {side} {name:?} ({side}s: {})", names(declared))
-        })?;
-        if wired[position].replace(value).is_some() {
-            return Err(error!(InvalidGraph, "{side} {name:?} is wired twice"));
+/// Loads `node` on those of `devices` that are not lost, and drops the others from the list.
+async fn place(
+    executor: &Shared,
+    graph: &Graph,
+    node: &Node,
+    devices: &mut Devices,
+) -> Result<Placed> {
+    let mut fault = None;
+    devices.retain(|&mut device| {
+        executor.devices[device].health.fault().map(|own| fault = Some(own)).is_none()
+    });
+    let mut replicas = Vec::with_capacity(devices.len());
+    for &device in &*devices {
+        replicas
+            .push(load_replica(graph, node, &executor.devices[device], executor.placement).await?);
+    }
+    let Some(first) = replicas.first() else { return Err(fault.expect("a node has a device")) };
+
+    let kernel = &first.copies[0].kernel;
+    let signature = kernel.info().signature();
+    let differs = |replica: &&Replica| {
+        replica.copies.iter().any(|copy| copy.kernel.info().signature() != signature)
+    };
+    if let Some(other) = replicas[1..].iter().find(differs) {
+        let (first, other) = (&first.device.name, &other.device.name);
+        return Err(error!(
+            LoadFailed,
+            "devices {first:?} and {other:?} disagree on its signature"
+        ));
+    }
+    let signature = signature.cloned().map(Box::new);
+    let target = match devices[..] {
+        [ASYNC_DEVICE] if !node.program.is_in_order() => Target::Direct(kernel.clone()),
+        _ => Target::Replicas(Box::new(Replicas::new(replicas))),
+    };
+    Ok(Placed { target, signature })
+}
+
+async fn load_replica(
+    graph: &Graph,
+    node: &Node,
+    device: &Arc<Attached>,
+    placement: Placement,
+) -> Result<Replica> {
+    let mut copies = Vec::with_capacity(node.copies);
+    for _ in 0..node.copies {
+        let context = LoadContext::new(graph, node, device);
+        let kernel = device.device.load(&node.program, &context).await;
+        let kernel = kernel.map_err(|cause| Error::from_cause(ErrorKind::LoadFailed, cause))?;
+        copies.push(Instance {
+            kernel,
+            calls: Arc::default(),
+            _memory: context.into_reservation(),
+        });
+    }
+    let info = copies[0].kernel.info();
+    let own = info.space.clone().filter(|_| placement.keeps_resident);
+    let peers = if placement.copies_peer_to_peer { info.peers.clone() } else { Vec::new() };
+    Ok(Replica { device: device.clone(), own, peers, copies, turn: 0.into() })
+}
+
+fn users(graph: &Graph, devices: &[Devices]) -> Vec<Devices> {
+    let mut users = vec![Devices::new(); graph.values().len()];
+    for (node, devices) in graph.nodes().iter().zip(devices) {
+        node.inputs.iter().for_each(|input| add_new(&mut users[input.value], devices));
+    }
+    for (value, users) in graph.values().iter().zip(&mut users) {
+        if let Origin::Node(node) = value.origin {
+            add_new(users, &devices[node]);
         }
     }
-    Ok(wired)
+    users
 }
 
-fn names(ports: &[Port]) -> String {
-    listing(ports.iter().map(Port::name))
+fn add_new(devices: &mut Devices, more: &[usize]) {
+    for device in more {
+        if !devices.contains(device) {
+            devices.push(*device);
+        }
+    }
 }

@@ -4,15 +4,18 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
 use super::node::Wake;
+use super::turn::Turn;
+use crate::device::SlotCell;
 use crate::input_list::InputList;
 
 #[derive(Default)]
 pub(crate) struct Mailbox {
     pub(super) inbox: Mutex<Inbox>,
-    slot: Mutex<SharedSlot>,
+    /// Kept from run to run, to spare an allocation.
+    pub(super) slot_cell: Mutex<Option<SlotCell>>,
     // These publish no memory, so they need no ordering.
     pub(super) is_queued: AtomicBool,
     pub(super) awaits_kernel: AtomicBool,
@@ -27,22 +30,23 @@ pub(super) struct Inbox {
     pub(super) inputs: InputList,
     /// `None` until the node's task is first needed.
     pub(super) sender: Option<oneshot::Sender<Wake>>,
+    /// Boxed again, to keep every mailbox small.
+    pub(super) turn: Option<Box<Turn>>,
 }
 
-/// A device slot that is busy until both the kernel's future and its `Call` are gone. Either may go
-/// first: a closure can drop its call and work on, and a thread can outlast a dropped future.
-#[derive(Default)]
-struct SharedSlot {
-    permit: Option<OwnedSemaphorePermit>,
-    holders: u8,
+/// Lowers a flag however a wait ends, a panic included.
+pub(super) struct Raised<'a>(&'a AtomicBool);
+
+impl<'a> Raised<'a> {
+    pub(super) fn new(flag: &'a AtomicBool) -> Self {
+        flag.store(true, Relaxed);
+        Self(flag)
+    }
 }
 
-/// The node task's half of a shared slot.
-pub(super) struct SlotShare<'a>(&'a Mailbox);
-
-impl Drop for SlotShare<'_> {
+impl Drop for Raised<'_> {
     fn drop(&mut self) {
-        self.0.release_slot();
+        self.0.store(false, Relaxed);
     }
 }
 
@@ -54,31 +58,14 @@ pub(crate) enum Activity {
 }
 
 impl Mailbox {
-    /// The other half must go to a `Call`.
-    pub(super) fn share_slot(&self, permit: OwnedSemaphorePermit) -> SlotShare<'_> {
-        *self.slot.lock() = SharedSlot { permit: Some(permit), holders: 2 };
-        SlotShare(self)
-    }
-
-    fn release_slot(&self) {
-        let mut slot = self.slot.lock();
-        slot.holders -= 1;
-        if slot.holders == 0 {
-            slot.permit = None;
-        }
-    }
-
     #[inline]
     pub(crate) fn call_made(&self) {
         self.has_call.store(true, Relaxed);
     }
 
     #[inline]
-    pub(crate) fn call_dropped(&self, holds_slot: bool) {
+    pub(crate) fn call_dropped(&self) {
         self.has_call.store(false, Relaxed);
-        if holds_slot {
-            self.release_slot();
-        }
     }
 
     /// May still say so a moment after the call is dropped on another thread.
@@ -88,10 +75,10 @@ impl Mailbox {
     }
 
     pub(super) fn activity(&self) -> Activity {
-        if self.has_call() || self.awaits_kernel.load(Relaxed) {
-            Activity::Calling
-        } else if self.is_queued.load(Relaxed) {
+        if self.is_queued.load(Relaxed) {
             Activity::Queued
+        } else if self.has_call() || self.awaits_kernel.load(Relaxed) {
+            Activity::Calling
         } else {
             Activity::Idle
         }

@@ -11,21 +11,26 @@
 //!    until its tasks are joined, so an empty tracker means that all of that is gone.
 
 mod bind;
+mod dispatch;
 mod lease;
 mod load;
 mod mailbox;
 mod node;
+mod results;
 mod route;
 mod schedule;
 mod start;
 mod state;
 mod state_pool;
 mod step;
+mod transfer;
+mod turn;
 mod wait;
+mod wire;
 
 pub(crate) use lease::{Interruption, Lease};
 pub(crate) use load::{Loaded, load};
-pub(crate) use mailbox::Activity;
+pub(crate) use mailbox::{Activity, Mailbox};
 pub(crate) use schedule::Schedule;
 pub(crate) use start::{start, warm};
 pub(crate) use state_pool::Closed;

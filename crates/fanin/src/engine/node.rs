@@ -2,7 +2,7 @@
 //!
 //! A node with nothing to wait for runs in plain functions, on the stack. In an `async fn` the same
 //! steps would touch a few hundred bytes of a task that is cold in the cache. Only a node that has
-//! its own span, a device queue or a pending kernel goes on to `wait`.
+//! its own span, an added device, an input to download or a pending kernel goes on to `wait`.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -14,7 +14,7 @@ use futures::FutureExt;
 use tokio::sync::oneshot;
 use tokio_util::sync::ReusableBoxFuture;
 
-use super::load::{Kernels, Placed};
+use super::load::{Kernels, Placed, Target};
 use super::route::Next;
 use super::state::Sentinel;
 use super::wait::{self, Stage};
@@ -96,16 +96,18 @@ fn run_chain<'k>(
         while let Some((ready, inputs)) = next.take() {
             node = ready;
             let placed = &kernels[node];
-            if allowance == 0 || placed.queue.is_some() {
-                return Ok(Some(Stage::Ready(inputs)));
-            }
+            let is_on_host = || inputs.iter().flatten().all(|data| data.space().is_none());
+            let kernel = match &placed.target {
+                Target::Direct(kernel) if allowance > 0 && is_on_host() => kernel,
+                _ => return Ok(Some(Stage::Ready(inputs))),
+            };
             allowance -= 1;
             if lease.has_ended() {
                 break;
             }
             let mut checker = Default::default();
             step::check_inputs(lease, placed, node, &inputs, &mut checker)?;
-            let mut call = placed.kernel.call(Call::new(lease.clone(), node, inputs, false));
+            let mut call = kernel.call(Call::new(lease.clone(), node, inputs));
             let Poll::Ready(reply) = call.poll_unpin(cx) else {
                 return Ok(Some(Stage::Called(call, checker)));
             };

@@ -5,10 +5,10 @@ use std::sync::Arc;
 use parking_lot::MutexGuard;
 use tokio::sync::oneshot;
 
-use super::Lease;
 use super::mailbox::Inbox;
 use super::node::Wake;
 use super::schedule::Route;
+use super::{Lease, transfer};
 use crate::graph::{NodeId, ValueId};
 use crate::input_list::InputList;
 use crate::{Data, Error};
@@ -33,6 +33,9 @@ pub(super) fn start_root(lease: &Arc<Lease>, node: NodeId) {
 #[inline]
 fn send(lease: &Arc<Lease>, route: &Route, data: Data, next: Option<&mut Next>) {
     match *route {
+        Route::Output { index } if data.space().is_some() && lease.wants_on_host(index) => {
+            transfer::fetch_output(lease, index, data);
+        }
         Route::Output { index } => lease.set_output(index, data),
         Route::Input { node, index } => arrive(lease, node, Some((index, data)), next),
         Route::Order { node } => {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 
-use super::load::Wiring;
+use super::wire::Wiring;
 use crate::Graph;
 use crate::graph::{Names, NodeId, Origin, ValueId};
 
@@ -25,6 +25,8 @@ pub(crate) struct Schedule {
     pub(super) sources: Vec<ValueId>,
     /// The needed nodes that wait for nothing.
     pub(super) roots: Vec<NodeId>,
+    /// The needed nodes that take their calls in order.
+    pub(super) in_order: Vec<NodeId>,
     pub(super) steps: Vec<Step>,
     /// Value `v` goes to `routes[route_starts[v]..route_starts[v + 1]]`.
     route_starts: Vec<usize>,
@@ -113,6 +115,9 @@ impl Schedule {
             sources,
             roots: (0..steps.len())
                 .filter(|&node| steps[node].needed && steps[node].edges == 0)
+                .collect(),
+            in_order: (0..steps.len())
+                .filter(|&node| steps[node].needed && graph.node(node).program.is_in_order())
                 .collect(),
             steps,
             route_starts,

@@ -46,12 +46,16 @@ fn try_start(plan: &Arc<Loaded>, id: RunId, mut request: Request) -> Result<Run>
         token: request.token.as_ref().map(CancellationToken::child_token),
         span,
         has_node_spans,
+        leaves_on_device: request.leaves_on_device,
     };
     let lease = plan
         .states
         .lend(plan, &runtime, |state, seat| Lease::new(plan.clone(), state, seat, terms))?;
     let run = Run::new(id, receiver, Arc::downgrade(&lease), alarm(timer, request.token));
 
+    if !lease.schedule.in_order.is_empty() {
+        plan.lines.join(&lease);
+    }
     for (value, data) in values {
         route::deliver(&lease, value, data, None);
     }

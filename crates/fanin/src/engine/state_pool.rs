@@ -173,6 +173,10 @@ impl StatePool {
         self.tracker.close();
     }
 
+    pub(crate) fn check_open(&self, graph: &Graph) -> Result<()> {
+        self.inner.lock().open.as_ref().map(drop).map_err(|closed| closed.error(graph))
+    }
+
     /// Waits until the pool is closed and every state's tasks are joined.
     pub(crate) async fn joined(&self) {
         self.tracker.wait().await;

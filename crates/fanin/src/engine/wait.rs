@@ -4,20 +4,18 @@ use std::future::{pending, poll_fn};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
 use fanin_pool::CarriedSpan;
 use futures::FutureExt;
-use futures::future::{BoxFuture, Either, select};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use futures::future::{BoxFuture, Either, OptionFuture, select};
 use tokio::time::{Instant, sleep_until};
 
-use super::load::Placed;
-use super::mailbox::SlotShare;
+use super::load::{Placed, Target};
+use super::mailbox::Raised;
 use super::route::Next;
-use super::{Lease, step};
+use super::{Lease, step, transfer};
+use crate::device::SlotShare;
 use crate::graph::NodeId;
 use crate::input_list::InputList;
 use crate::signature::Checker;
@@ -76,43 +74,44 @@ impl Drop for FailOnDrop<'_> {
     }
 }
 
-async fn call<'a, 'k>(
-    lease: &'a Arc<Lease>,
+async fn call<'k>(
+    lease: &Arc<Lease>,
     placed: &'k Placed,
     node: NodeId,
     stage: Stage<'k>,
-    slot: &mut Option<SlotShare<'a>>,
+    slot: &mut Option<SlotShare>,
 ) -> Result<Next> {
-    let mailbox = lease.state().mailbox(node);
-    let (mut call, mut checker, mut is_polled) = match stage {
-        Stage::Called(call, checker) => (call, checker, true),
-        Stage::Ready(_) if lease.has_ended() => return Ok(None),
+    let (reply, mut checker) = match stage {
+        Stage::Called(mut call, checker) => {
+            // Polling it again at once would turn a kernel's yield into none.
+            let mut is_polled = true;
+            let woken = poll_fn(move |cx| {
+                if std::mem::take(&mut is_polled) { Poll::Pending } else { call.poll_unpin(cx) }
+            });
+            (unless_ended(lease, node, pin!(woken)).await, checker)
+        }
         Stage::Ready(inputs) => {
+            let turn = lease.state().mailbox(node).inbox.lock().turn.take();
+            if lease.has_ended() {
+                return Ok(None);
+            }
             let mut checker = Checker::default();
             step::check_inputs(lease, placed, node, &inputs, &mut checker)?;
-            if let Some(queue) = &placed.queue {
-                let Some(permit) = take_slot(lease, &mailbox.is_queued, queue).await else {
-                    return Ok(None);
-                };
-                *slot = Some(mailbox.share_slot(permit));
-            }
-            (
-                placed.kernel.call(Call::new(lease.clone(), node, inputs, slot.is_some())),
-                checker,
-                false,
-            )
+            let mut call = Call::new(lease.clone(), node, inputs);
+            let calling = async {
+                let _turn = OptionFuture::from(turn).await;
+                match &placed.target {
+                    Target::Replicas(replicas) => replicas.call(call, slot).await,
+                    Target::Direct(kernel) => {
+                        transfer::fetch_inputs(&mut call, |_| false).await?;
+                        kernel.call(call).await
+                    }
+                }
+            };
+            (unless_ended(lease, node, pin!(calling)).await, checker)
         }
     };
-    // Polling it again at once would turn a kernel's yield into none.
-    let woken =
-        poll_fn(
-            move |cx| {
-                if std::mem::take(&mut is_polled) { Poll::Pending } else { call.poll_unpin(cx) }
-            },
-        );
-    let Some(reply) = unless_ended(lease, &mailbox.awaits_kernel, woken).await else {
-        return Ok(None);
-    };
+    let Some(reply) = reply else { return Ok(None) };
 
     let reply = reply.map_err(step::kernel_failed)?;
     step::check_reply(lease, placed, node, &reply, &mut checker)?;
@@ -122,29 +121,15 @@ async fn call<'a, 'k>(
     Ok(next)
 }
 
-async fn take_slot(
-    lease: &Lease,
-    is_queued: &AtomicBool,
-    queue: &Arc<Semaphore>,
-) -> Option<OwnedSemaphorePermit> {
-    // This cannot jump the queue: a freed permit goes straight to the first waiter.
-    if let Ok(slot) = queue.clone().try_acquire_owned() {
-        return Some(slot);
-    }
-    let slot = unless_ended(lease, is_queued, queue.clone().acquire_owned()).await;
-    // Work whose run ended just as its turn came must not reach the device.
-    slot.and_then(Result::ok).filter(|_| !lease.has_ended())
-}
-
-/// Waits for `work`, with `waiting` raised, or drops it when the run ends. Watching the deadline
-/// here makes it hold even if nobody polls the `Run`.
+/// Waits for `work`, or gives up on it when the run ends. Watching the deadline here makes it hold
+/// even if nobody polls the `Run`.
 async fn unless_ended<T>(
     lease: &Lease,
-    waiting: &AtomicBool,
-    work: impl Future<Output = T>,
+    node: NodeId,
+    work: impl Future<Output = T> + Unpin,
 ) -> Option<T> {
-    let _waiting = Raised::new(waiting);
-    match select(pin!(work), pin!(ending(&lease.state().token, lease.deadline))).await {
+    let _waiting = Raised::new(&lease.state().mailbox(node).awaits_kernel);
+    match select(work, pin!(ending(&lease.state().token, lease.deadline))).await {
         Either::Left((output, _)) => Some(output),
         Either::Right(_) => {
             // Records the cause while the node still shows as busy, so the error can name it.
@@ -164,20 +149,4 @@ pub(super) async fn ending(token: &CancellationToken, deadline: Option<Instant>)
         }
     };
     select(pin!(token.cancelled()), pin!(expired)).await;
-}
-
-/// Lowers a flag however the wait ends, a panic included.
-struct Raised<'a>(&'a AtomicBool);
-
-impl<'a> Raised<'a> {
-    fn new(flag: &'a AtomicBool) -> Self {
-        flag.store(true, Relaxed);
-        Self(flag)
-    }
-}
-
-impl Drop for Raised<'_> {
-    fn drop(&mut self) {
-        self.0.store(false, Relaxed);
-    }
 }

@@ -7,13 +7,22 @@ use fanin_tensor::BufferPool;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
-use super::{Attached, Executor, Shared};
-use crate::device::CpuClaim;
+use super::{Executor, Shared};
+use crate::device::{Allotment, Attached, CpuClaim, host};
 use crate::error::error;
-use crate::{Device, DeviceInfo, Host, Result, host};
+use crate::{Device, DeviceInfo, Host, Result};
 
-/// The position of the built-in device for blocking closures.
+/// The positions of the built-in devices. The application's follow.
+pub(crate) const ASYNC_DEVICE: usize = 0;
 pub(super) const BLOCKING_DEVICE: usize = 1;
+
+/// Where calls go and where their tensors stay.
+#[derive(Clone, Copy)]
+pub(crate) struct Placement {
+    pub(crate) is_static: bool,
+    pub(crate) keeps_resident: bool,
+    pub(crate) copies_peer_to_peer: bool,
+}
 
 /// Options for an [`Executor`].
 #[must_use]
@@ -26,6 +35,7 @@ pub struct ExecutorBuilder {
     max_idle_bytes: usize,
     fuse_chains: bool,
     use_spawn_blocking: bool,
+    placement: Placement,
 }
 
 impl ExecutorBuilder {
@@ -39,10 +49,18 @@ impl ExecutorBuilder {
             max_idle_bytes: 256 << 20,
             fuse_chains: false,
             use_spawn_blocking: false,
+            placement: Placement {
+                is_static: false,
+                keeps_resident: true,
+                copies_peer_to_peer: true,
+            },
         }
     }
 
     /// Adds a device, which nodes choose with [`NodeBuilder::on`](crate::graph::NodeBuilder::on).
+    ///
+    /// Several devices under one name are replicas: a node is loaded on them all, and each call goes
+    /// to one. Alone they are called `name:0`, `name:1` and so on.
     pub fn device(mut self, name: impl Into<Arc<str>>, device: impl Device) -> Self {
         self.devices.push((name.into(), Arc::new(device)));
         self
@@ -89,6 +107,26 @@ impl ExecutorBuilder {
         self
     }
 
+    /// Deals runs over replicas in turn, and keeps each on its set: the Nth replica of every node,
+    /// or another if that one is lost. Off by default, when each call goes where it is served best.
+    pub fn static_assignment(mut self, is_static: bool) -> Self {
+        self.placement.is_static = is_static;
+        self
+    }
+
+    /// Whether a tensor stays on its device for the next node there. On by default. Off,
+    /// it passes through the host between nodes of one device.
+    pub fn keep_resident(mut self, keep: bool) -> Self {
+        self.placement.keeps_resident = keep;
+        self
+    }
+
+    /// Whether a tensor goes straight to another device that can copy it. On by default.
+    pub fn peer_copies(mut self, allow: bool) -> Self {
+        self.placement.copies_peer_to_peer = allow;
+        self
+    }
+
     /// Moves blocking work from the executor's threads to as many of Tokio's blocking threads.
     ///
     /// For tests under `start_paused`: a paused clock jumps ahead while other threads work, but
@@ -102,7 +140,7 @@ impl ExecutorBuilder {
     /// priority of the thread that asks; give a [`pool`](Self::pool) to fix those.
     ///
     /// # Errors
-    /// [`InvalidOptions`](crate::ErrorKind::InvalidOptions) for an empty or repeated device name,
+    /// [`InvalidOptions`](crate::ErrorKind::InvalidOptions) for an empty or taken device name,
     /// or zero threads or slots.
     pub fn build(self) -> Result<Executor> {
         let budget = match self.threads {
@@ -120,14 +158,11 @@ impl ExecutorBuilder {
         let infos: Vec<_> = named.iter().map(|(_, device)| device.info()).collect();
         let even_share = even_share(budget, &infos);
 
-        let mut devices: Vec<Attached> = Vec::new();
-        for ((name, device), info) in named.into_iter().zip(infos) {
-            if name.is_empty() {
-                return Err(error!(InvalidOptions, "a device has an empty name"));
-            }
-            if devices.iter().any(|earlier| earlier.name == name) {
-                return Err(error!(InvalidOptions, "there is a device named {name:?} already"));
-            }
+        let groups: Vec<_> = named.iter().map(|(group, _)| group.clone()).collect();
+        let clock = Arc::default();
+        let mut devices = Vec::new();
+        for (index, ((group, device), info)) in named.into_iter().zip(infos).enumerate() {
+            let name = own_name(&groups, index)?;
             let threads = match info.cpu {
                 CpuClaim::None => budget,
                 CpuClaim::EvenShare => even_share,
@@ -139,10 +174,18 @@ impl ExecutorBuilder {
                 Some(slots) => Some(count(slots, format_args!("the slots of device {name:?}"))?),
                 None => (info.cpu != CpuClaim::None).then_some(threads),
             };
-            devices.push(Attached::new(name, device, threads, slots, self.use_spawn_blocking));
+            let allotment = Allotment {
+                group,
+                name,
+                threads,
+                slots,
+                memory: info.memory,
+                pool: self.pool.clone().filter(|_| index == BLOCKING_DEVICE),
+                use_spawn_blocking: self.use_spawn_blocking,
+                clock: Arc::clone(&clock),
+            };
+            devices.push(Arc::new(Attached::new(device, allotment)));
         }
-
-        devices[BLOCKING_DEVICE].given_pool = self.pool;
 
         Ok(Executor(Arc::new(Shared {
             devices,
@@ -150,11 +193,30 @@ impl ExecutorBuilder {
             runtime: self.runtime,
             max_idle_states: self.max_idle_states,
             fuse_chains: self.fuse_chains,
+            placement: self.placement,
             next_run_id: 0.into(),
             output_copies: 0.into(),
             tracker: Default::default(),
             plans: Default::default(),
         })))
+    }
+}
+
+/// The name of the device at `index`, numbered if others are in its group.
+fn own_name(groups: &[Arc<str>], index: usize) -> Result<Arc<str>> {
+    let group = &groups[index];
+    let count = |groups: &[Arc<str>]| groups.iter().filter(|other| *other == group).count();
+    let numbered: Arc<str> = format!("{group}:{}", count(&groups[..index])).into();
+    match count(groups) {
+        _ if group.is_empty() => Err(error!(InvalidOptions, "a device has an empty name")),
+        1 => Ok(group.clone()),
+        _ if index <= BLOCKING_DEVICE => {
+            Err(error!(InvalidOptions, "there is a device named {group:?} already"))
+        }
+        _ if groups.contains(&numbered) => {
+            Err(error!(InvalidOptions, "there is a device named {numbered:?} already"))
+        }
+        _ => Ok(numbered),
     }
 }
 

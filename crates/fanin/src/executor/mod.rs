@@ -1,4 +1,3 @@
-mod attached;
 mod builder;
 mod report;
 
@@ -9,15 +8,17 @@ use std::time::Duration;
 
 use fanin_pool::Pool;
 use fanin_tensor::BufferPool;
+use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-pub(crate) use attached::Attached;
 pub use builder::ExecutorBuilder;
-pub use report::{Gauges, Stuck, StuckRun};
+pub(crate) use builder::{ASYNC_DEVICE, Placement};
+pub use report::{DeviceStatus, Gauges, Stuck, StuckRun};
 
+use crate::device::Attached;
 use crate::engine::{self, Closed, Lease, Loaded};
 use crate::{CancellationToken, Error, ErrorKind, Graph, Plan, Result};
 
@@ -29,11 +30,12 @@ use crate::{CancellationToken, Error, ErrorKind, Graph, Plan, Result};
 pub struct Executor(Arc<Shared>);
 
 pub(crate) struct Shared {
-    pub(crate) devices: Vec<Attached>,
+    pub(crate) devices: Vec<Arc<Attached>>,
     pub(crate) buffers: BufferPool,
     pub(crate) runtime: Option<Handle>,
     pub(crate) max_idle_states: usize,
     pub(crate) fuse_chains: bool,
+    pub(crate) placement: Placement,
     pub(crate) next_run_id: AtomicU64,
     pub(crate) output_copies: AtomicU64,
     /// Counts loads in progress, and plans until their tasks are joined and their kernels dropped.
@@ -63,7 +65,7 @@ impl Executor {
     /// Loads each node of `graph` on its device, and checks the wiring against the kernels.
     ///
     /// # Errors
-    /// If a device is unknown or refuses a program, the wiring does not fit a kernel's signature,
+    /// If a device is unknown, refuses a program or has no room for it, the wiring does not fit a kernel's signature,
     /// or the executor is shutting down. Nothing stays loaded.
     ///
     /// # Cancel safety
@@ -96,7 +98,8 @@ impl Executor {
     }
 
     /// Refuses new runs and loads, lets accepted runs finish, and waits for all work on devices,
-    /// that of cancelled runs included. Then it joins every task and stops the compute threads.
+    /// that of cancelled runs included. Then it joins every task, and stops the devices and the
+    /// compute threads.
     ///
     /// A run that a node starts is a new run, and is refused too.
     ///
@@ -107,7 +110,7 @@ impl Executor {
     /// From its first poll the executor stays closed. Call it again to go on waiting.
     pub async fn shutdown(&self) {
         self.close();
-        self.0.tracker.wait().await;
+        self.drain().await;
         for pool in self.started_pools() {
             pool.shutdown().await;
         }
@@ -134,8 +137,13 @@ impl Executor {
     pub async fn shutdown_timeout(&self, limit: Duration) -> Result<(), Stuck> {
         let start = Instant::now();
         self.close();
-        if tokio::time::timeout(limit, self.0.tracker.wait()).await.is_err() {
-            let stuck = Stuck::new(limit, &self.runs());
+        if tokio::time::timeout(limit, self.drain()).await.is_err() {
+            let stopping = self.0.devices.iter().filter(|device| !device.is_stopped());
+            let stuck = if self.0.tracker.is_empty() {
+                Stuck::stopping(limit, stopping)
+            } else {
+                Stuck::new(limit, &self.runs())
+            };
             self.cancel_runs();
             return Err(stuck);
         }
@@ -172,6 +180,17 @@ impl Executor {
         Gauges::read(&self.0, &self.plans(), &self.runs())
     }
 
+    /// The health, load and memory of each device that was added, in that order.
+    pub fn devices(&self) -> Vec<DeviceStatus> {
+        let added = &self.0.devices[builder::BLOCKING_DEVICE + 1..];
+        added.iter().map(|device| DeviceStatus::read(device)).collect()
+    }
+
+    async fn drain(&self) {
+        self.0.tracker.wait().await;
+        join_all(self.0.devices.iter().map(|device| device.stop())).await;
+    }
+
     fn close(&self) {
         self.0.plans.lock().shutting_down = true;
         for plan in self.plans() {
@@ -181,7 +200,7 @@ impl Executor {
     }
 
     fn started_pools(&self) -> impl Iterator<Item = &Pool> {
-        self.0.devices.iter().filter_map(Attached::started_pool)
+        self.0.devices.iter().filter_map(|device| device.started_pool())
     }
 
     fn plans(&self) -> Vec<Arc<Loaded>> {

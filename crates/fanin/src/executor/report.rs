@@ -5,10 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::{Attached, Shared};
+use super::Shared;
+use crate::device::Attached;
 use crate::engine::{Activity, Lease, Loaded};
 use crate::error::listing;
-use crate::{BufferStats, RunId};
+use crate::{BufferStats, Error, RunId};
 
 /// A snapshot from [`Executor::gauges`](crate::Executor::gauges).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,7 +39,7 @@ impl Gauges {
             runs: runs.len(),
             calls: nodes(Activity::Calling),
             queued_calls: nodes(Activity::Queued),
-            busy_slots: executor.devices.iter().map(Attached::busy_slots).sum(),
+            busy_slots: executor.devices.iter().map(|device| device.busy_slots()).sum(),
             idle_states: plans.iter().map(|plan| plan.states.idle()).sum(),
             buffers: executor.buffers.stats(),
             output_copies: executor.output_copies.load(Relaxed),
@@ -51,11 +52,43 @@ impl Gauges {
     }
 }
 
+/// A snapshot of one device, from [`Executor::devices`](crate::Executor::devices).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceStatus {
+    /// Its name: `name:N` if it has replicas.
+    pub name: String,
+    /// Why it is lost, if it is.
+    pub fault: Option<Error>,
+    /// Calls that wait for it or are in it.
+    pub outstanding: usize,
+    /// How many calls have ever reached it.
+    pub calls: u64,
+    /// Bytes that its loaded programs have reserved.
+    pub memory_used: u64,
+    /// Bytes that it has for them, if it says.
+    pub memory_limit: Option<u64>,
+}
+
+impl DeviceStatus {
+    pub(super) fn read(device: &Attached) -> Self {
+        Self {
+            name: device.name.to_string(),
+            fault: device.health.fault(),
+            outstanding: device.outstanding(),
+            calls: device.calls(),
+            memory_used: device.memory_used(),
+            memory_limit: device.memory_limit,
+        }
+    }
+}
+
 /// What [`Executor::shutdown_timeout`](crate::Executor::shutdown_timeout) found at its limit.
 #[derive(Clone, Debug)]
 pub struct Stuck {
     limit: Duration,
     runs: Vec<StuckRun>,
+    devices: Vec<String>,
 }
 
 impl Stuck {
@@ -67,11 +100,24 @@ impl Stuck {
         };
         let mut runs: Vec<_> = runs.iter().map(describe).collect();
         runs.sort_by_key(|run| (run.nodes.is_empty(), run.id));
-        Self { limit, runs }
+        Self { limit, runs, devices: Vec::new() }
+    }
+
+    pub(super) fn stopping<'a>(
+        limit: Duration,
+        devices: impl Iterator<Item = &'a Arc<Attached>>,
+    ) -> Self {
+        let devices = devices.map(|device| device.name.to_string()).collect();
+        Self { limit, runs: Vec::new(), devices }
+    }
+
+    /// The devices that had been told to stop, and had not.
+    pub fn devices(&self) -> &[String] {
+        &self.devices
     }
 
     /// The runs whose work had not ended, those inside a kernel first. There are none if what is
-    /// left is a load, a job on the compute pool, or idle tasks that have not been joined yet.
+    /// left is a load, a device, a job on the compute pool, or idle tasks that have not been joined yet.
     pub fn runs(&self) -> &[StuckRun] {
         &self.runs
     }
@@ -81,6 +127,13 @@ impl fmt::Display for Stuck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 4;
         write!(f, "shutdown gave up after {:?}", self.limit)?;
+        if !self.devices.is_empty() {
+            return write!(
+                f,
+                ": still stopping {}",
+                listing(self.devices.iter().map(String::as_str))
+            );
+        }
         if self.runs.is_empty() {
             return f
                 .write_str(": no run is left, but a graph is still loading, or tasks or threads are still ending");

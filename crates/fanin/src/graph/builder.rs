@@ -7,8 +7,9 @@ use super::inputs::Cursor;
 use super::{
     Definition, Graph, Inputs, Names, Node, NodeBuilder, NodeId, Origin, Value, ValueId, ValueInfo,
 };
+use crate::device::host;
 use crate::error::error;
-use crate::{Call, Data, Error, Port, Program, Reply, Result, Spec, Type, host};
+use crate::{Call, Data, Error, Port, Program, Reply, Result, Spec, Type};
 
 /// Builds a [`Graph`]. Mistakes are kept until [`GraphBuilder::build`], which reports the first.
 ///

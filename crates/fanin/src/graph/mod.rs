@@ -56,7 +56,9 @@ pub(crate) enum Origin {
 pub(crate) struct Node {
     pub(crate) name: Arc<str>,
     pub(crate) program: Program,
-    pub(crate) device: Option<Arc<str>>,
+    /// Devices and groups, any of which may run a call. Empty for the program's default.
+    pub(crate) devices: Vec<Arc<str>>,
+    pub(crate) copies: usize,
     pub(crate) inputs: Vec<NodeInput>,
     /// Values that must exist first, though the node does not read them.
     pub(crate) after: Vec<ValueId>,

@@ -11,7 +11,8 @@ pub struct NodeBuilder<'a> {
     graph: &'a mut GraphBuilder,
     name: Arc<str>,
     program: Program,
-    device: Option<Arc<str>>,
+    devices: Vec<Arc<str>>,
+    copies: usize,
     inputs: Vec<NodeInput>,
     after: Vec<ValueId>,
 }
@@ -19,13 +20,41 @@ pub struct NodeBuilder<'a> {
 impl<'a> NodeBuilder<'a> {
     pub(super) fn new(graph: &'a mut GraphBuilder, name: Arc<str>, program: Program) -> Self {
         graph.claim_node_name(&name);
-        Self { graph, name, program, device: None, inputs: Vec::new(), after: Vec::new() }
+        Self {
+            graph,
+            name,
+            program,
+            devices: Vec::new(),
+            copies: 1,
+            inputs: Vec::new(),
+            after: Vec::new(),
+        }
     }
 
-    /// Places the node on the device that the executor knows by this name. Closures need no
-    /// placing; see [`Host`](crate::Host).
-    pub fn on(mut self, device: impl Into<Arc<str>>) -> Self {
-        self.device = Some(device.into());
+    /// Places the node on the device or the replicas that the executor knows by this name. Closures
+    /// need no placing; see [`Host`](crate::Host).
+    pub fn on(self, device: impl Into<Arc<str>>) -> Self {
+        self.on_any([device])
+    }
+
+    /// Loads the node on each of `devices`, and sends each call to one of them, as if they were
+    /// replicas.
+    pub fn on_any(mut self, devices: impl IntoIterator<Item = impl Into<Arc<str>>>) -> Self {
+        self.devices = devices.into_iter().map(Into::into).collect();
+        if self.devices.is_empty() {
+            self.note("it is placed on an empty list of devices");
+        }
+        self
+    }
+
+    /// Loads the program this many times on each of its devices, for kernels that serve one call at a
+    /// time. A call goes to the least busy copy.
+    pub fn copies(mut self, copies: usize) -> Self {
+        const MOST: usize = 1024;
+        if !(1..=MOST).contains(&copies) {
+            self.note(format_args!("its copies must be from 1 to {MOST}, not {copies}"));
+        }
+        self.copies = copies;
         self
     }
 
@@ -130,7 +159,7 @@ impl<'a> NodeBuilder<'a> {
     }
 
     fn finish(self, outputs: NodeOutputs) {
-        let Self { graph, name, program, device, inputs, after } = self;
-        graph.add_node(Node { name, program, device, inputs, after, outputs });
+        let Self { graph, name, program, devices, copies, inputs, after } = self;
+        graph.add_node(Node { name, program, devices, copies, inputs, after, outputs });
     }
 }

@@ -1,6 +1,7 @@
 //! What a queue's handles share, and how they wait on it.
 
 use std::future::poll_fn;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker, ready};
 use std::thread::{self, Thread};
@@ -16,10 +17,32 @@ use super::{QueueOptions, Uploader};
 use crate::error::error;
 use crate::{Error, ErrorKind};
 
+/// A handle's hold on its queue. An `Upload` holds the channel alone, so that an uploader is never
+/// dropped by its own thread.
+#[derive(Clone)]
+pub(super) struct Link {
+    pub(super) shared: Arc<Channel>,
+    pub(super) uploader: Option<Arc<dyn Uploader>>,
+}
+
+impl Link {
+    pub(super) fn new(channel: Channel, uploader: Option<Box<dyn Uploader>>) -> Self {
+        Self { shared: Arc::new(channel), uploader: uploader.map(Arc::from) }
+    }
+}
+
+impl Deref for Link {
+    type Target = Channel;
+
+    #[inline]
+    fn deref(&self) -> &Channel {
+        &self.shared
+    }
+}
+
 pub(super) struct Channel {
     pub(super) name: Arc<str>,
     pub(super) options: QueueOptions,
-    pub(super) uploader: Option<Box<dyn Uploader>>,
     /// Apart from the lines, so that waiting for it costs a push nothing.
     pub(super) stopped: Notify,
     state: Padded<Mutex<State>>,
@@ -30,13 +53,9 @@ pub(super) struct Channel {
 struct Padded<T>(T);
 
 impl Channel {
-    pub(super) fn new(
-        name: Arc<str>,
-        options: QueueOptions,
-        uploader: Option<Box<dyn Uploader>>,
-    ) -> Self {
+    pub(super) fn new(name: Arc<str>, options: QueueOptions) -> Self {
         let state = Padded(Mutex::new(State::new(options.capacity)));
-        Self { name, options, uploader, stopped: Notify::new(), state }
+        Self { name, options, stopped: Notify::new(), state }
     }
 
     pub(super) fn read<T>(&self, read: impl FnOnce(&State) -> T) -> T {
@@ -104,11 +123,13 @@ impl Channel {
         if state.line(want).ahead_of(*ticket) < state.available(want)
             && let Poll::Ready(output) = attempt(&mut state)
         {
-            state.line(want).leave(ticket);
+            let _displaced = state.line(want).leave(ticket);
+            state.line(want).was_cut = false;
             unlock_and_wake(state);
             return Poll::Ready(output);
         }
-        state.line(want).wait(ticket, waker);
+        let _displaced = state.line(want).wait(ticket, waker);
+        drop(state);
         Poll::Pending
     }
 
@@ -138,6 +159,12 @@ impl Channel {
             let Place { channel, want, ticket } = &mut place;
             channel.poll_in_task(*want, ticket, cx, &mut attempt)
         })
+    }
+
+    pub(super) async fn until(&self, is_met: impl Fn(&State) -> bool) {
+        let attempt =
+            |state: &mut State| if is_met(state) { Poll::Ready(()) } else { Poll::Pending };
+        self.wait(Want::Change, attempt).await;
     }
 
     /// `None` if `limit` passes first.

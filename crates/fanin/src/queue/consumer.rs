@@ -9,7 +9,7 @@ use futures::stream::FusedStream;
 use futures::{Stream, TryStreamExt};
 
 use super::Batch;
-use super::channel::Channel;
+use super::channel::{Channel, Link};
 use super::line::Ticket;
 use super::state::{Serial, State, Want};
 use crate::error::error;
@@ -20,13 +20,13 @@ use crate::{Call, Error, ErrorKind, Program, Reply, Request, Result, Signature, 
 ///
 /// If it is dropped by a panic, it [fails](Consumer::fail).
 pub struct Consumer {
-    channel: Arc<Channel>,
+    channel: Link,
     stream_ticket: Option<Ticket>,
     is_terminated: bool,
 }
 
 impl Consumer {
-    pub(super) fn open(channel: &Arc<Channel>) -> Self {
+    pub(super) fn open(channel: &Link) -> Self {
         channel.change(|state| state.readers += 1);
         Self { channel: channel.clone(), stream_ticket: None, is_terminated: false }
     }
@@ -94,7 +94,7 @@ impl Consumer {
     /// upload. It takes nothing.
     ///
     /// # Errors
-    /// As [`Consumer::recv`].
+    /// If the queue has stopped and is empty. A batch whose upload failed still has its shapes.
     pub async fn peek_shapes(&self) -> Result<Option<Vec<Spec>>> {
         self.channel.wait(Want::Change, State::peek).await
     }
@@ -120,8 +120,8 @@ impl Consumer {
     ///
     /// A run that ends while the node waits takes nothing. Once taken, a batch belongs to its run: if
     /// that fails or is cancelled, the batch is released and never delivered again. At the end of the
-    /// data, runs fail with [`EndOfData`](ErrorKind::EndOfData). Concurrent runs take batches in the
-    /// order in which they reach the node, which need not be the order in which they started.
+    /// data, runs fail with [`EndOfData`](ErrorKind::EndOfData). Runs take batches in the order in
+    /// which they started.
     pub fn into_source(self) -> Program {
         let ports = self.channel.options.tensors.iter();
         let signature = ports
@@ -129,6 +129,7 @@ impl Consumer {
         let consumer = Arc::new(self);
         Program::task(async move |call| Ok(consumer.next_for(&call).await?))
             .with_signature(signature)
+            .in_order()
     }
 
     async fn next_for(&self, call: &Call) -> Result<Reply> {
@@ -161,7 +162,11 @@ impl Stream for Consumer {
         if *is_terminated {
             return Poll::Ready(None);
         }
-        let item = ready!(channel.poll_in_task(Want::Change, stream_ticket, cx, take)).transpose();
+        let attempt = |state: &mut State| {
+            if state.may_cut_in(Want::Batch) { take(state) } else { Poll::Pending }
+        };
+        let item =
+            ready!(channel.poll_in_task(Want::Change, stream_ticket, cx, attempt)).transpose();
         *is_terminated = match &item {
             Some(Ok(_)) => false,
             Some(Err(error)) => error.kind() != ErrorKind::UploadFailed,

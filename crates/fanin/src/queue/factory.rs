@@ -1,7 +1,7 @@
 //! Where a queue's batches wait.
 
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use anyhow::{anyhow, ensure};
 
@@ -24,7 +24,8 @@ pub trait QueueFactory: Send + Sync + 'static {
     async fn shutdown(&self) {}
 }
 
-/// Moves one queue's batches to a device. It is dropped with the queue's last handle.
+/// Moves one queue's batches to a device. It is dropped with the queue's last handle, producer or
+/// consumer.
 pub trait Uploader: Send + Sync + 'static {
     /// Starts to copy `batch`, and returns at once: this runs in the producer's `push`.
     ///
@@ -47,15 +48,15 @@ impl QueueFactory for HostFactory {
 /// A batch's place in its queue while it is copied. Dropping it unfinished fails that batch.
 #[must_use = "dropping an upload fails its batch"]
 pub struct Upload {
-    /// Weak, because the channel owns the uploader, which may own this.
-    channel: Weak<Channel>,
+    /// `None` once it is finished.
+    channel: Option<Arc<Channel>>,
     serial: Serial,
     shapes: Vec<Spec>,
 }
 
 impl Upload {
     pub(super) fn new(channel: &Arc<Channel>, serial: Serial, shapes: Vec<Spec>) -> Self {
-        Self { channel: Arc::downgrade(channel), serial, shapes }
+        Self { channel: Some(channel.clone()), serial, shapes }
     }
 
     /// Hands over the staged batch, from any thread. On an error the consumer gets
@@ -70,10 +71,13 @@ impl Upload {
     }
 
     fn settle(&mut self, staged: impl FnOnce() -> anyhow::Result<Batch>) {
-        let Some(channel) = std::mem::take(&mut self.channel).upgrade() else { return };
+        let Some(channel) = self.channel.take() else { return };
         let failed = |cause| {
             let message = format!("queue {:?} could not upload a batch", channel.name);
-            Content::Failed(Error::caused_by(ErrorKind::UploadFailed, message, cause))
+            Content::Failed(
+                self.shapes.clone(),
+                Error::caused_by(ErrorKind::UploadFailed, message, cause),
+            )
         };
         let mut content = staged().map_or_else(failed, Content::Ready);
         channel.change(|state| {

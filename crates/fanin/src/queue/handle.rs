@@ -1,11 +1,10 @@
 use std::fmt;
 use std::sync::Arc;
-use std::task::Poll;
 use std::time::Duration;
 
-use super::channel::Channel;
+use super::channel::{Channel, Link};
 use super::options::HOST;
-use super::state::{State, Want};
+use super::state::State;
 use super::{Consumer, HostFactory, Producer, QueueFactory, QueueOptions, Unanswered};
 use crate::error::error;
 use crate::{Error, ErrorKind, Result};
@@ -17,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Clone)]
 pub struct Queue(Arc<Handle>);
 
-struct Handle(Arc<Channel>);
+struct Handle(Link);
 
 impl Drop for Handle {
     fn drop(&mut self) {
@@ -60,7 +59,7 @@ impl Queue {
         let uploader = factory.create(&options).map_err(|cause| {
             Error::caused_by(ErrorKind::LoadFailed, format!("cannot create queue {name:?}"), cause)
         })?;
-        Ok(Self(Arc::new(Handle(Arc::new(Channel::new(name, options, uploader))))))
+        Ok(Self(Arc::new(Handle(Link::new(Channel::new(name, options), uploader)))))
     }
 
     /// Opens a producer. Errors and a close call it `name`.
@@ -111,7 +110,8 @@ impl Queue {
     }
 
     /// Forgets the end of the data or a failure, so that new producers can make another pass.
-    /// Batches that wait stay. A consumer that has ended as a `Stream` stays ended.
+    /// Batches that wait stay. Call it once every consumer has heard the ending: one that has not goes
+    /// on into the next pass. A consumer that has ended as a `Stream` stays ended.
     ///
     /// # Errors
     /// [`QueueClosed`](ErrorKind::QueueClosed) if it is closed, which is final.
@@ -140,17 +140,12 @@ impl Queue {
     /// From its first poll the queue stays closed. Call it again to go on waiting.
     pub async fn close(&self, limit: Duration) -> Result<(), Unanswered> {
         self.channel().close();
-        _ = tokio::time::timeout(limit, self.until(|state| state.producers.is_empty())).await;
+        _ = tokio::time::timeout(limit, self.channel().until(|state| state.producers.is_empty()))
+            .await;
         Unanswered::check(limit, [self], Vec::new())
     }
 
-    pub(super) async fn until(&self, is_met: impl Fn(&State) -> bool) {
-        let attempt =
-            |state: &mut State| if is_met(state) { Poll::Ready(()) } else { Poll::Pending };
-        self.channel().wait(Want::Change, attempt).await;
-    }
-
-    pub(super) fn channel(&self) -> &Arc<Channel> {
+    pub(super) fn channel(&self) -> &Link {
         &self.0.0
     }
 }

@@ -17,6 +17,8 @@ pub(super) struct Line {
     /// This many at the front are awake already.
     awake: usize,
     issued: Ticket,
+    /// Whether someone without a place has gone first since a waiter last had its turn.
+    pub(super) was_cut: bool,
 }
 
 impl Line {
@@ -29,24 +31,23 @@ impl Line {
         }
     }
 
-    /// Joins the line, or goes back to sleep in the same place.
-    pub(super) fn wait(&mut self, ticket: &mut Option<Ticket>, waker: &Waker) {
+    /// Joins the line, or goes back to sleep in the same place. Like `leave`, it returns the waker that
+    /// it displaces, to be dropped outside the lock.
+    pub(super) fn wait(&mut self, ticket: &mut Option<Ticket>, waker: &Waker) -> Option<Waker> {
         let position = self.ahead_of(*ticket);
         if ticket.is_none() {
             self.issued += 1;
             self.waiters.push_back((*ticket.insert(self.issued), None));
         }
-        self.waiters[position].1 = Some(waker.clone());
         self.awake = self.awake.min(position);
+        self.waiters[position].1.replace(waker.clone())
     }
 
     #[inline]
-    pub(super) fn leave(&mut self, ticket: &mut Option<Ticket>) {
-        if ticket.is_some() {
-            let position = self.ahead_of(ticket.take());
-            self.waiters.remove(position);
-            self.awake -= usize::from(position < self.awake);
-        }
+    pub(super) fn leave(&mut self, ticket: &mut Option<Ticket>) -> Option<Waker> {
+        let position = self.ahead_of(Some(ticket.take()?));
+        self.awake -= usize::from(position < self.awake);
+        self.waiters.remove(position)?.1
     }
 
     #[inline]

@@ -1,12 +1,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use futures::future::{join, join_all};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared, join, join_all};
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
 
+use super::channel::Channel;
 use super::options::HOST;
 use super::{HostFactory, Queue, QueueFactory, QueueOptions, Unanswered};
 use crate::error::{error, listing};
@@ -21,17 +22,25 @@ pub struct QueueManager(Arc<Mutex<Registry>>);
 struct Registry {
     queues: BTreeMap<Arc<str>, Queue>,
     factories: BTreeMap<Arc<str>, Arc<Registered>>,
+    /// Every queue that it has kept and that may still be uploading, removed ones included.
+    staged: Vec<Weak<Channel>>,
     is_shut_down: bool,
 }
 
 struct Registered {
-    factory: Box<dyn QueueFactory>,
-    shut_down: OnceCell<()>,
+    factory: Arc<dyn QueueFactory>,
+    /// Shared, so that a shutdown that is called again goes on where the last one gave up.
+    stopping: Shared<BoxFuture<'static, ()>>,
 }
 
 impl Registered {
     fn new(factory: impl QueueFactory) -> Arc<Self> {
-        Arc::new(Self { factory: Box::new(factory), shut_down: OnceCell::new() })
+        let factory = Arc::new(factory);
+        let stopped = factory.clone();
+        Arc::new(Self {
+            factory,
+            stopping: async move { stopped.shutdown().await }.boxed().shared(),
+        })
     }
 }
 
@@ -66,7 +75,12 @@ impl QueueManager {
     /// A manager with no queues, and the factory of the device `"host"`.
     pub fn new() -> Self {
         let factories = [(HOST.into(), Registered::new(HostFactory))].into();
-        let registry = Registry { queues: BTreeMap::new(), factories, is_shut_down: false };
+        let registry = Registry {
+            queues: BTreeMap::new(),
+            factories,
+            staged: Vec::new(),
+            is_shut_down: false,
+        };
         Self(Arc::new(Mutex::new(registry)))
     }
 
@@ -123,6 +137,10 @@ impl QueueManager {
         let mut registry = self.0.lock();
         registry.check_free(queue.name())?;
         registry.queues.insert(queue.name().into(), queue.clone());
+        if queue.channel().uploader.is_some() {
+            registry.staged.retain(|channel| channel.strong_count() > 0);
+            registry.staged.push(Arc::downgrade(&queue.channel().shared));
+        }
         Ok(())
     }
 
@@ -176,24 +194,29 @@ impl QueueManager {
     /// # Cancel safety
     /// From its first poll everything stays closed. Call it again to go on waiting.
     pub async fn shutdown(&self, limit: Duration) -> Result<(), Unanswered> {
-        let factories = {
+        let (factories, staged) = {
             let mut registry = self.0.lock();
             registry.is_shut_down = true;
-            registry.factories.clone()
+            (registry.factories.clone(), registry.staged.clone())
         };
         let queues = &self.queues();
         queues.iter().for_each(|queue| queue.channel().close());
 
-        let producers = queues.iter().map(|queue| queue.until(|state| state.producers.is_empty()));
-        let devices = factories.iter().map(|(device, registered)| async move {
-            for queue in queues.iter().filter(|queue| queue.channel().options.device == *device) {
-                queue.until(|state| state.uploads == 0).await;
+        let producers =
+            queues.iter().map(|queue| queue.channel().until(|state| state.producers.is_empty()));
+        let devices = factories.iter().map(async |(device, registered)| {
+            for channel in staged.iter().filter_map(Weak::upgrade) {
+                // An adopted queue that names no device may be any factory's.
+                let own = &channel.options.device;
+                if **device != *HOST && (own == device || **own == *HOST) {
+                    channel.until(|state| state.uploads == 0).await;
+                }
             }
-            registered.shut_down.get_or_init(|| registered.factory.shutdown()).await;
+            registered.stopping.clone().await;
         });
         _ = tokio::time::timeout(limit, join(join_all(producers), join_all(devices))).await;
 
-        let running = factories.iter().filter(|(_, entry)| !entry.shut_down.initialized());
+        let running = factories.iter().filter(|(_, entry)| entry.stopping.peek().is_none());
         Unanswered::check(limit, queues, running.map(|(device, _)| device.to_string()).collect())?;
         self.remove_all();
         Ok(())

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures::Sink;
 
-use super::channel::Channel;
+use super::channel::Link;
 use super::line::Ticket;
 use super::state::{Content, State, Want};
 use super::{Batch, Upload};
@@ -19,7 +19,7 @@ use crate::{Error, ErrorKind, Result, Spec};
 /// Dropping it says that it has finished, and is its answer to a [close](super::Queue::close). If it
 /// is dropped by a panic, it [fails](Producer::fail) instead.
 pub struct Producer {
-    channel: Arc<Channel>,
+    channel: Link,
     name: Arc<str>,
     /// Its key among the open producers. `None` once it is closed as a sink.
     key: Option<usize>,
@@ -31,7 +31,7 @@ pub struct Producer {
 type Accepted = Option<(Batch, Upload)>;
 
 impl Producer {
-    pub(super) fn open(channel: &Arc<Channel>, name: Arc<str>) -> Result<Self> {
+    pub(super) fn open(channel: &Link, name: Arc<str>) -> Result<Self> {
         let key = channel.change(|state| match &state.stop {
             Some(cause) => Err(cause.clone()),
             None if state.has_ended => Err(error!(
@@ -171,7 +171,7 @@ impl Producer {
         let shapes: Vec<_> = batch.iter().map(Spec::from).collect();
         let serial = state.accept(Content::Uploading(shapes.clone()));
         state.uploads += 1;
-        Poll::Ready(Ok(Some((batch, Upload::new(&self.channel, serial, shapes)))))
+        Poll::Ready(Ok(Some((batch, Upload::new(&self.channel.shared, serial, shapes)))))
     }
 
     #[inline]
@@ -199,17 +199,21 @@ impl Producer {
         self.channel.stop(Error::caused_by(ErrorKind::ProducerFailed, message, cause));
     }
 
+    fn release_room(&mut self) {
+        if std::mem::take(&mut self.has_reserved) {
+            self.channel.change(|state| state.reserved -= 1);
+        }
+    }
+
     fn finish(&mut self) {
-        self.channel.change(|state| {
-            state.line(Want::Change).leave(&mut self.sink_ticket);
-            state.reserved -= usize::from(std::mem::take(&mut self.has_reserved));
-            self.key.take().map(|key| state.producers.remove(key))
-        });
+        self.release_room();
+        self.channel.leave(Want::Change, &mut self.sink_ticket);
+        self.channel.change(|state| self.key.take().map(|key| state.producers.remove(key)));
     }
 }
 
-/// A batch is in the queue as soon as it is sent, so there is nothing to flush. Closing the sink
-/// finishes this producer, as dropping it does.
+/// A batch is in the queue as soon as it is sent, so flushing only gives back room that `poll_ready`
+/// set aside. Closing the sink finishes this producer, as dropping it does.
 impl Sink<Batch> for Producer {
     type Error = PushError;
 
@@ -218,7 +222,7 @@ impl Sink<Batch> for Producer {
         if !*has_reserved && key.is_some() {
             // A stopped queue is ready too, so that `start_send` can give the batch back.
             ready!(channel.poll_in_task(Want::Change, sink_ticket, cx, |state| {
-                if state.available(Want::Room) == 0 {
+                if !state.may_cut_in(Want::Room) {
                     return Poll::Pending;
                 }
                 *has_reserved = state.stop.is_none();
@@ -231,10 +235,8 @@ impl Sink<Batch> for Producer {
 
     fn start_send(self: Pin<&mut Self>, batch: Batch) -> Result<(), PushError> {
         let this = self.get_mut();
+        let mut batch = this.check(batch).inspect_err(|_| this.release_room())?;
         let reserved = usize::from(std::mem::take(&mut this.has_reserved));
-        let mut batch = this
-            .check(batch)
-            .inspect_err(|_| this.channel.change(|state| state.reserved -= reserved))?;
         let offered = this.channel.change(|state| {
             state.reserved -= reserved;
             match state.available(Want::Room) {
@@ -246,6 +248,7 @@ impl Sink<Batch> for Producer {
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<(), PushError>> {
+        self.get_mut().release_room();
         Poll::Ready(Ok(()))
     }
 

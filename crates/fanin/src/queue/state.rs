@@ -21,7 +21,7 @@ pub(super) struct Entry {
 pub(super) enum Content {
     Uploading(Vec<Spec>),
     Ready(Batch),
-    Failed(Error),
+    Failed(Vec<Spec>, Error),
 }
 
 /// What a waiter waits for.
@@ -80,6 +80,14 @@ impl State {
         }
     }
 
+    /// Whether a `Stream` or `Sink` may go now. It alternates with the line, so that neither starves.
+    pub(super) fn may_cut_in(&mut self, want: Want) -> bool {
+        let available = self.available(want);
+        let line = self.line(want);
+        line.ahead_of(None) < available
+            || available > 0 && !std::mem::replace(&mut line.was_cut, true)
+    }
+
     #[inline]
     pub(super) fn has_sleepers(&self) -> bool {
         self.lines.iter().any(Line::has_sleepers)
@@ -121,16 +129,17 @@ impl State {
             Some(Entry { serial, content: Content::Ready(batch) }) => {
                 Poll::Ready(Ok(Some((serial, batch))))
             }
-            Some(Entry { content: Content::Failed(error), .. }) => Poll::Ready(Err(error)),
+            Some(Entry { content: Content::Failed(_, error), .. }) => Poll::Ready(Err(error)),
             _ => self.ending(),
         }
     }
 
     pub(super) fn peek(&mut self) -> Poll<Result<Option<Vec<Spec>>>> {
         Poll::Ready(match self.entries.front().map(|entry| &entry.content) {
-            Some(Content::Uploading(shapes)) => Ok(Some(shapes.clone())),
+            Some(Content::Uploading(shapes) | Content::Failed(shapes, _)) => {
+                Ok(Some(shapes.clone()))
+            }
             Some(Content::Ready(batch)) => Ok(Some(batch.iter().map(Spec::from).collect())),
-            Some(Content::Failed(error)) => Err(error.clone()),
             None => return self.ending(),
         })
     }

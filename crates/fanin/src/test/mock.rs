@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 use super::record::{Log, Recording};
 use super::{MockNode, RecordedCall};
 use crate::{
-    Call, Data, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Tensor,
-    async_trait,
+    Call, Data, Device, DeviceInfo, Health, Kernel, KernelInfo, LoadContext, Program, Reply,
+    Tensor, async_trait,
 };
 
 /// A device that takes any program and does what a test tells it. Clones share the script and the
@@ -23,6 +23,8 @@ pub struct MockDevice {
     log: Log,
     /// Has one weak reference for each live kernel.
     kernels: Arc<()>,
+    /// One for each executor that has loaded something on it.
+    health: Arc<Mutex<Vec<Health>>>,
 }
 
 impl MockDevice {
@@ -49,6 +51,18 @@ impl MockDevice {
     /// The script for the nodes called `name`, loaded or not.
     pub fn node(&self, name: &str) -> MockNode {
         self.nodes.lock().entry(name.to_owned()).or_default().clone()
+    }
+
+    /// Reports a fatal fault to every executor that has loaded something on it. Calls that it holds at
+    /// a gate stay there, as on a dead accelerator.
+    pub fn fail(&self, message: &str) {
+        let executors = self.health.lock().clone();
+        executors.iter().for_each(|health| _ = health.fail(anyhow::anyhow!("{message}")));
+    }
+
+    /// Undoes [`MockDevice::fail`].
+    pub fn recover(&self) {
+        self.health.lock().iter().for_each(Health::recover);
     }
 
     /// Every call so far, in order of arrival.
@@ -82,6 +96,7 @@ impl Device for MockDevice {
         if let Some(message) = script.take_load_error() {
             anyhow::bail!(message);
         }
+        self.health.lock().push(context.health());
         let signature = program.signature();
         Ok(Arc::new(MockKernel {
             info: program.into(),

@@ -1,4 +1,5 @@
-//! A mock device, for testing graphs and the services around them.
+//! For testing graphs and the services around them: a mock device, a simulated [`Accelerator`], and a
+//! [`Conformance`] suite for devices of your own.
 //!
 //! Register a [`MockDevice`] under the name of a real one. It takes any program, and is scripted
 //! by node name. It uses no threads, so it works under `start_paused`.
@@ -27,12 +28,16 @@
 //! # Ok(()) }
 //! ```
 
+mod accelerator;
+mod conformance;
 mod gate;
 mod mock;
 mod record;
 mod script;
 mod uploads;
 
+pub use accelerator::{Accelerator, AcceleratorCounts};
+pub use conformance::Conformance;
 pub use gate::Gate;
 pub use mock::MockDevice;
 pub use record::{CallState, RecordedCall};

@@ -45,7 +45,8 @@ pub(super) struct Recording {
 impl Recording {
     pub(super) fn start(log: &Log, call: Call) -> Self {
         let copy = |data: &Data| {
-            data.get::<Tensor>().map_or_else(|| data.clone(), |tensor| tensor.to_mut().into())
+            let copy = data.get::<Tensor>().and_then(|tensor| tensor.to_mut().ok());
+            copy.map_or_else(|| data.clone(), Data::from)
         };
         let inputs = (0..call.input_count()).filter_map(|index| call.data(index).ok().map(copy));
         let record = RecordedCall {

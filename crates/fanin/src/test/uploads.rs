@@ -35,8 +35,8 @@ impl MockUploads {
     #[track_caller]
     pub fn finish(&self, index: usize) {
         let (batch, upload) = self.take(index);
-        let copy = batch.into_iter().map(|tensor| tensor.to_mut().freeze()).collect();
-        upload.finish(Ok(copy));
+        let copy = batch.into_iter().map(|tensor| Ok(tensor.to_mut()?.freeze())).collect();
+        upload.finish(copy);
     }
 
     /// As [`MockUploads::finish`], with an error in place of the copy.

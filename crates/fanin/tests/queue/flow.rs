@@ -236,3 +236,21 @@ async fn a_loop_over_a_ready_queue_lets_other_tasks_run() {
     }
     assert!(other.is_finished());
 }
+
+#[tokio::test]
+async fn a_sink_keeps_no_room_after_a_flush_and_alternates_with_waiting_pushes() {
+    let queue = queue(1);
+    let [mut sink, pusher] = ["sink", "pusher"].map(|name| queue.producer(name).unwrap());
+    std::future::poll_fn(|cx| sink.poll_ready_unpin(cx)).await.unwrap();
+    sink.flush().await.unwrap();
+    pusher.try_push(batch(0)).unwrap();
+
+    let (consumer, mut pushing) = (queue.consumer(), pin!(pusher.push(batch(2))));
+    assert!(poll!(&mut pushing).is_pending());
+    assert_eq!(next(&consumer).await, 0);
+    sink.send(batch(1)).await.unwrap();
+    assert_eq!(next(&consumer).await, 1);
+    assert!(poll!(sink.send(batch(3))).is_pending());
+    pushing.await.unwrap();
+    assert_eq!(next(&consumer).await, 2);
+}

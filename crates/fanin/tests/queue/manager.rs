@@ -144,3 +144,41 @@ fn threads_may_create_push_and_remove_at_once() {
     released.sort_unstable();
     assert!(released.into_iter().eq(0..2000));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_factory_outlasts_the_uploads_of_removed_and_adopted_queues() {
+    let (manager, gpu) = (QueueManager::new(), MockUploads::new());
+    manager.register("gpu", gpu.clone()).unwrap();
+    let adopted = Queue::with_factory("adopted", options(), &gpu).unwrap();
+    manager.adopt(&adopted).unwrap();
+    for queue in [manager.create("removed", options().on("gpu")).unwrap(), adopted] {
+        queue.producer("p").unwrap().try_push(batch(1)).unwrap();
+    }
+    manager.remove("removed").unwrap();
+    for _ in 0..2 {
+        assert!(manager.shutdown(SECOND).await.unwrap_err().devices().eq(["gpu"]));
+        gpu.finish(0);
+    }
+    manager.shutdown(SECOND).await.unwrap();
+}
+
+struct SlowToStop;
+
+#[fanin::async_trait]
+impl QueueFactory for SlowToStop {
+    fn create(&self, _: &QueueOptions) -> anyhow::Result<Option<Box<dyn Uploader>>> {
+        Ok(None)
+    }
+
+    async fn shutdown(&self) {
+        tokio::time::sleep(3 * SECOND).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_second_shutdown_goes_on_where_the_first_gave_up() {
+    let manager = QueueManager::new();
+    manager.register("gpu", SlowToStop).unwrap();
+    assert!(manager.shutdown(2 * SECOND).await.is_err());
+    manager.shutdown(2 * SECOND).await.unwrap();
+}

@@ -78,7 +78,7 @@ async fn a_batch_whose_run_is_cancelled_later_is_released_once_and_not_delivered
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_stream_until_drained_yields_every_batch_and_then_any_failure() {
+async fn a_stream_until_drained_yields_every_batch_in_order_and_then_any_failure() {
     for fails in [false, true] {
         let queue = queue(2);
         let ((plan, _), producer) = (load(&queue).await, queue.producer("p").unwrap());
@@ -94,8 +94,33 @@ async fn a_stream_until_drained_yields_every_batch_and_then_any_failure() {
             let message = r#"node "next": producer "p" of queue "q" failed: bad sector"#;
             assert_error(results.pop().unwrap(), ErrorKind::ProducerFailed, message);
         }
-        let mut numbers: Vec<_> = results.into_iter().map(y).collect();
-        numbers.sort_unstable();
-        assert!(numbers.into_iter().eq(0..200));
+        assert!(results.into_iter().map(y).eq(0..200));
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn concurrent_runs_take_matching_batches_from_two_sources() {
+    let mut graph = Graph::builder("pairs");
+    for name in ["a", "b"] {
+        let queue = queue(2);
+        let producer = queue.producer("p").unwrap();
+        std::thread::spawn(move || (0..500).try_for_each(|n| producer.blocking_push(batch(n))));
+        let [x] = graph.node(name, queue.consumer().into_source()).outputs(["x"]);
+        graph.output(name, x);
+    }
+    let plan = Executor::builder().build().unwrap().load(&graph.build().unwrap()).await.unwrap();
+    let runs = plan.stream(stream::repeat_with(Request::new), 4).until_drained();
+    let results: Vec<_> = runs.map(Result::unwrap).collect().await;
+    assert_eq!(results.len(), 500);
+    assert!(results.iter().all(|pair| pair.tensor("a").unwrap() == pair.tensor("b").unwrap()));
+}
+
+#[tokio::test]
+async fn a_stream_until_drained_ends_when_its_executor_does() {
+    let executor = Executor::builder().build().unwrap();
+    let plan = executor.load(&Graph::builder("empty").build().unwrap()).await.unwrap();
+    executor.shutdown().await;
+    let runs = plan.stream(stream::repeat_with(Request::new), 4).until_drained();
+    let [only] = runs.collect::<Vec<_>>().await.try_into().unwrap();
+    assert_eq!(only.unwrap_err().kind(), ErrorKind::ShuttingDown);
 }

@@ -1,0 +1,83 @@
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Attached, Health, Reservation, Workers};
+use crate::graph::{Node, Origin};
+use crate::{Data, Graph, Result};
+
+/// Where a program is being loaded, and what the executor offers its device.
+#[derive(Debug)]
+pub struct LoadContext<'a> {
+    graph: &'a Graph,
+    node: &'a Node,
+    device: &'a Attached,
+    reserved: Mutex<Reservation>,
+}
+
+impl<'a> LoadContext<'a> {
+    pub(crate) fn new(graph: &'a Graph, node: &'a Node, device: &'a Arc<Attached>) -> Self {
+        Self { graph, node, device, reserved: Reservation::new(device).into() }
+    }
+
+    pub(crate) fn into_reservation(self) -> Reservation {
+        self.reserved.into_inner()
+    }
+
+    /// The name of the node.
+    pub fn node(&self) -> &str {
+        &self.node.name
+    }
+
+    /// The name under which the executor knows the device.
+    pub fn device(&self) -> &str {
+        &self.device.name
+    }
+
+    /// How many outputs the node names. A kernel without a signature must return that many.
+    pub fn output_count(&self) -> usize {
+        self.node.outputs.values().len()
+    }
+
+    /// The constant wired to the kernel's input at `index`, or by the name `port`, if it is one.
+    ///
+    /// A device can upload or pack it now: it is the same on every call.
+    pub fn constant(&self, index: usize, port: &str) -> Option<&Data> {
+        let inputs = &self.node.inputs;
+        let by_position = inputs.get(index).filter(|input| input.port.is_none());
+        let input = by_position
+            .or_else(|| inputs.iter().find(|input| input.port.as_deref() == Some(port)))?;
+        match &self.graph.value(input.value).origin {
+            Origin::Constant(data) => Some(data),
+            Origin::Input | Origin::Node(_) => None,
+        }
+    }
+
+    /// Claims `bytes` of the device's [memory](crate::DeviceInfo::memory) until the kernel is dropped
+    /// or its load fails. Call it before allocating them.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), with the figures, if they are not free.
+    pub fn reserve_memory(&self, bytes: u64) -> Result<()> {
+        self.reserved.lock().grow(bytes)
+    }
+
+    /// The handle on which the device reports a fatal fault.
+    pub fn health(&self) -> Health {
+        self.device.health.clone()
+    }
+
+    /// How many threads the device may compute on: its share of the executor's budget.
+    pub fn threads(&self) -> usize {
+        self.device.threads.get()
+    }
+
+    /// Threads for the device's blocking work, one for each slot, started on first request and
+    /// shared by all its kernels. A device without a limit on slots gets [`LoadContext::threads`].
+    ///
+    /// # Errors
+    /// If the OS refuses a thread.
+    pub fn workers(&self) -> std::io::Result<Workers> {
+        self.device.workers()
+    }
+}

@@ -1,0 +1,121 @@
+//! The two traits that put a program on some hardware, engine or service.
+
+mod attached;
+mod context;
+mod health;
+pub(crate) mod host;
+mod info;
+mod slot;
+mod workers;
+
+use std::sync::Arc;
+
+pub(crate) use attached::{Allotment, Attached, Reservation};
+pub use context::LoadContext;
+pub use health::Health;
+pub use host::Host;
+pub(crate) use info::CpuClaim;
+pub use info::{DeviceInfo, KernelInfo};
+pub(crate) use slot::{Slot, SlotCell, SlotShare};
+pub use workers::Workers;
+
+use crate::{Call, DType, Program, Reply, TensorMut, async_trait};
+
+/// Something that turns programs into kernels: an engine, an accelerator, a remote service.
+///
+/// ```
+/// use std::sync::Arc;
+///
+/// use anyhow::Context;
+/// use fanin::{Call, Device, Kernel, KernelInfo, LoadContext, Program, Reply, async_trait};
+///
+/// /// Runs programs whose payload is a factor.
+/// struct Scaler;
+///
+/// struct Scale(f32, KernelInfo);
+///
+/// #[async_trait]
+/// impl Device for Scaler {
+///     async fn load(&self, program: &Program, _: &LoadContext<'_>) -> anyhow::Result<Arc<dyn Kernel>> {
+///         let factor = program.payload::<f32>().context("expected a factor")?;
+///         Ok(Arc::new(Scale(*factor, KernelInfo::new())))
+///     }
+/// }
+///
+/// #[async_trait]
+/// impl Kernel for Scale {
+///     fn info(&self) -> &KernelInfo {
+///         &self.1
+///     }
+///
+///     async fn call(&self, mut call: Call) -> anyhow::Result<Reply> {
+///         let mut tensor = call.take_input(0)?.into_mut()?;
+///         tensor.as_mut_slice::<f32>()?.iter_mut().for_each(|x| *x *= self.0);
+///         Ok(tensor.into())
+///     }
+/// }
+/// ```
+#[async_trait]
+pub trait Device: Send + Sync + 'static {
+    /// What the device needs from the executor. Asked once, when the executor is built.
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo::new()
+    }
+
+    /// Prepares one node's program. The kernel is dropped when its plan is unloaded.
+    ///
+    /// This runs on a Tokio worker, so move file reads and compilation off it.
+    async fn load(
+        &self,
+        program: &Program,
+        context: &LoadContext<'_>,
+    ) -> anyhow::Result<Arc<dyn Kernel>>;
+
+    /// Zeroed host memory that the device copies from and to faster than other memory, if it has
+    /// any to spare. [`Plan::alloc`](crate::Plan::alloc) and [`Call::alloc_output`] use it for the
+    /// values that the device reads or writes.
+    fn alloc_host(&self, _dtype: DType, _shape: &[usize]) -> Option<TensorMut> {
+        None
+    }
+
+    /// Called by [`Executor::shutdown`](crate::Executor::shutdown), once the last call has ended and
+    /// the last kernel is dropped. An executor that is only dropped does not call it.
+    async fn stop(&self) {}
+}
+
+#[async_trait]
+impl<D: Device + ?Sized> Device for Arc<D> {
+    fn info(&self) -> DeviceInfo {
+        (**self).info()
+    }
+
+    async fn load(
+        &self,
+        program: &Program,
+        context: &LoadContext<'_>,
+    ) -> anyhow::Result<Arc<dyn Kernel>> {
+        (**self).load(program, context).await
+    }
+
+    fn alloc_host(&self, dtype: DType, shape: &[usize]) -> Option<TensorMut> {
+        (**self).alloc_host(dtype, shape)
+    }
+
+    async fn stop(&self) {
+        (**self).stop().await;
+    }
+}
+
+/// A loaded program, called by many runs at once.
+#[async_trait]
+pub trait Kernel: Send + Sync + 'static {
+    /// Everything that the executor knows about the kernel. Read once, at load.
+    fn info(&self) -> &KernelInfo;
+
+    /// Does the node's work for one run. This is polled on a Tokio worker and must not block.
+    ///
+    /// # Cancel safety
+    /// The future is dropped when its run is cancelled. Work that goes on without it, on a thread
+    /// or an accelerator, must own the [`Call`], and drop it when the work has really ended.
+    async fn call(&self, call: Call) -> anyhow::Result<Reply>;
+}
