@@ -1,7 +1,8 @@
-//! The search example's graph, against embeddings from ONNX Runtime.
+//! MiniLM against embeddings from ONNX Runtime, and in parts against the whole.
 
-use fanin::{Executor, Plan, Request, Tensor};
+use fanin::{Device, Executor, Plan, Request, Tensor};
 use fanin_examples::minilm::MiniLm;
+use fanin_onnx::{Embedded, Model, Ort, Strategy};
 use futures::future::try_join_all;
 use serde::Deserialize;
 
@@ -31,7 +32,7 @@ async fn load() -> (Plan, Vec<Sentence>) {
         serde_json::from_str(include_str!("data/minilm-reference.json")).unwrap();
     assert!(!reference.sentences.is_empty());
     let graph = MiniLm::download().await.unwrap().graph().unwrap();
-    let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build().unwrap();
+    let executor = Executor::builder().device("onnx", Embedded::new()).build().unwrap();
     (executor.load(&graph).await.unwrap(), reference.sentences)
 }
 
@@ -57,5 +58,39 @@ async fn minilm_embeddings_equal_the_reference_as_concurrent_runs_and_as_one_pad
     let batch = plan.run(Request::new().input("text", texts)).await.unwrap();
     for (row, sentence) in sentences.iter().enumerate() {
         sentence.assert_embedding(&batch.tensor("embedding").unwrap().rows(row..row + 1).unwrap());
+    }
+}
+
+async fn assert_parts_agree(device: impl Device, file: &str) {
+    let path = fanin_pipeline::hub::fetch("Xenova/all-MiniLM-L6-v2", file).await.unwrap();
+    let model = Model::read(path).unwrap();
+    let executor = Executor::builder().device("onnx", device).build().unwrap();
+    let hidden_states = async |graph| {
+        let tokens = |ids: Vec<i64>| Tensor::new([2, 24], ids).unwrap();
+        let request = Request::new()
+            .input("input_ids", tokens((1000..).step_by(37).take(48).collect()))
+            .input("attention_mask", tokens([vec![1; 40], vec![0; 8]].concat()))
+            .input("token_type_ids", tokens(vec![0; 48]));
+        let outputs = executor.load(&graph).await.unwrap().run(request).await.unwrap();
+        outputs.tensor("last_hidden_state").unwrap().widened().unwrap()
+    };
+
+    let whole = hidden_states(model.graph("onnx").unwrap()).await;
+    for count in [2, 4, 8] {
+        let partition = model.partition(&Strategy::parts(count)).unwrap().on(["onnx"]);
+        let parts = hidden_states(partition.graph().unwrap()).await;
+        assert_eq!((partition.parts().len(), parts.len()), (count, 2 * 24 * 384));
+        for (part, whole) in parts.iter().zip(&whole) {
+            assert!((part - whole).abs() <= 1e-4, "{file} in {count}: {part} against {whole}");
+        }
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "downloads models and needs ONNX Runtime; see tests/interop/run"]
+async fn minilm_in_parts_agrees_with_the_whole_on_both_engines() {
+    for file in ["onnx/model.onnx", "onnx/model_quantized.onnx"] {
+        assert_parts_agree(Embedded::new(), file).await;
+        assert_parts_agree(Ort::new(), file).await;
     }
 }

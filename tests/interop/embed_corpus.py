@@ -61,7 +61,9 @@ def ctrl_c_leaves_a_valid_file(folder: Path) -> None:
 def a_bad_line_is_named_and_the_rows_before_it_stay(folder: Path) -> None:
     text, out = folder / "latin1.txt", folder / "partial.npy"
     text.write_bytes(TEXT + b"caf\xe9\n" + TEXT)
-    result = subprocess.run([EXAMPLE, text, out], check=False, capture_output=True, text=True)
+    result = subprocess.run(
+        [EXAMPLE, text, out], check=False, capture_output=True, text=True
+    )
     assert result.returncode == 1
     assert f"line {len(SENTENCES) + 1} is not UTF-8" in result.stderr, result.stderr
     assert assert_rows(out) == len(SENTENCES)

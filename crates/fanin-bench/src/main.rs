@@ -37,12 +37,8 @@ enum Command {
         #[arg(long)]
         subscriber: bool,
     },
-    /// MiniLM through fanin, beside calling its engine directly.
-    Model {
-        /// The ONNX file, in place of the download.
-        #[arg(long, value_name = "FILE")]
-        model: Option<std::path::PathBuf>,
-    },
+    /// MiniLM through fanin, beside calling its engines directly, and in parts beside the whole.
+    Model(model::Args),
     /// The compute pool: launches, offloads, floods of jobs, and its effect on Tokio's timers.
     Pool,
     /// Data queues: a hop beside a Tokio channel, and a loader that overlaps a graph.
@@ -61,7 +57,7 @@ fn main() -> anyhow::Result<()> {
             }
             dag::run(&mut bench, deadlines)?;
         }
-        Command::Model { model } => model::run(&mut bench, model)?,
+        Command::Model(args) => model::run(&mut bench, args)?,
         Command::Pool => pool::run(&mut bench)?,
         Command::Queue => queue::run(&mut bench)?,
         Command::Scale => scale::run(&mut bench)?,

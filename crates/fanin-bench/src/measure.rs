@@ -70,6 +70,17 @@ impl Bench {
         Ok(self.report.case(case, unit, &samples)?)
     }
 
+    /// For figures that hardly vary, and so are taken once.
+    pub fn record(
+        &mut self,
+        case: &str,
+        unit: &str,
+        figures: &[(&str, f64)],
+    ) -> anyhow::Result<()> {
+        let samples: Vec<_> = figures.iter().map(|&(name, figure)| (name, vec![figure])).collect();
+        Ok(self.report.case(case, unit, &samples)?)
+    }
+
     pub fn print_geometric_means(&self) -> anyhow::Result<()> {
         Ok(self.report.summary()?)
     }

@@ -1,52 +1,31 @@
 //! `fanin run`.
 
-use std::collections::HashMap;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::ensure;
 use clap::builder::{PathBufValueParser, TypedValueParser};
-use fanin::{Executor, Graph, Request, Tensor};
-use fanin_pipeline::npy;
+use fanin::{Plan, Tensor};
+use fanin_onnx::Model;
+use fanin_pipeline::{Pipeline, npy};
 
-use crate::summary::summarize;
+use crate::arrays::{self, Arrays};
+use crate::placing::{self, Placing};
+use crate::summary::{self, summarize};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The model to run.
-    #[arg(value_name = "MODEL.onnx")]
-    model: PathBuf,
+    /// An ONNX model, or a pipeline file, whose name ends in .toml.
+    target: PathBuf,
 
-    /// One input, from a .npy file. Repeat it for each input.
-    #[arg(long, value_name = "NAME=FILE.npy", value_parser = named_file)]
-    input: Vec<(String, PathBuf)>,
-
-    /// Inputs from an archive, each under its own name.
-    #[arg(long, value_name = "FILE.npz")]
-    inputs: Option<PathBuf>,
+    #[command(flatten)]
+    arrays: Arrays,
 
     /// Save each output in this archive, under its own name.
     #[arg(long, value_name = "FILE.npz", value_parser = PathBufValueParser::new().try_map(archive))]
     output: Option<PathBuf>,
 
-    /// What runs the model.
-    #[arg(long, value_enum, default_value_t = DeviceKind::Embedded)]
-    device: DeviceKind,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum DeviceKind {
-    /// The built-in CPU engine.
-    Embedded,
-}
-
-fn named_file(argument: &str) -> Result<(String, PathBuf), &'static str> {
-    match argument.split_once('=') {
-        Some((name, file)) if !name.is_empty() && !file.is_empty() => {
-            Ok((name.into(), file.into()))
-        }
-        _ => Err("expected NAME=FILE.npy"),
-    }
+    #[command(flatten)]
+    placing: Placing,
 }
 
 fn archive(path: PathBuf) -> Result<PathBuf, &'static str> {
@@ -57,73 +36,47 @@ fn archive(path: PathBuf) -> Result<PathBuf, &'static str> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    const DEVICE: &str = "onnx";
-    let graph = fanin_onnx::graph(&args.model, DEVICE)?;
-    let request = read_inputs(&args, &graph)?;
-
-    let executor = match args.device {
-        DeviceKind::Embedded => Executor::builder().device(DEVICE, fanin_onnx::Embedded::new()),
-    };
-    let outputs = executor.build()?.load(&graph).await?.run(request).await?;
-    let outputs: Vec<(&str, &Tensor)> = graph
-        .outputs()
+    let (plan, inputs) = load(&args).await?;
+    let outputs = plan.run(arrays::request(&inputs)).await?;
+    let outputs: Vec<(&str, &Tensor)> = (plan.graph().outputs())
         .map(|name| Ok((name, outputs.tensor(name)?)))
         .collect::<fanin::Result<_>>()?;
 
+    // Escaped, because names come from the model's file and may hold terminal controls.
+    let lines = outputs
+        .iter()
+        .map(|(name, tensor)| format!("{}: {}", name.escape_debug(), summarize(tensor)));
     // Printed first, so that the result is not lost if it cannot be saved; and the other way round.
-    let printed = print(&outputs);
+    let printed = crate::print(lines);
+    for (name, tensor) in &outputs {
+        if let count @ 1.. = summary::nan_count(tensor) {
+            let advice = "`fanin check` compares two engines";
+            eprintln!(
+                "warning: output {name:?} holds NaN in {count} of {} elements; {advice}",
+                tensor.len()
+            );
+        }
+    }
     if let Some(path) = &args.output {
         npy::write_archive(path, outputs)?;
     }
-    match printed {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        printed => printed.context("cannot print the summary"),
-    }
+    printed
 }
 
-fn read_inputs(args: &Args, graph: &Graph) -> anyhow::Result<Request> {
-    let mut arrays: Vec<(String, Tensor, &Path)> = Vec::new();
-    if let Some(path) = &args.inputs {
-        arrays.extend(
-            npy::read_archive(path)?.into_iter().map(|(name, array)| (name, array, &**path)),
-        );
-    }
-    for (name, path) in &args.input {
-        arrays.push((
-            name.clone(),
-            npy::read(path).with_context(|| format!("input {name:?}"))?,
-            path,
-        ));
-    }
-
-    let mut request = Request::new();
-    let mut sources = HashMap::new();
-    for (name, array, path) in arrays {
-        // A request may supply any value, so an array named like an output would stand in for it.
+/// The inputs are read before the slow part, so that a mistake in them shows at once.
+async fn load(args: &Args) -> anyhow::Result<(Plan, Vec<(String, Tensor)>)> {
+    let Args { target, arrays, placing, .. } = args;
+    if target.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
         ensure!(
-            graph.inputs().any(|input| input.name() == name),
-            "{}: the model has no input {name:?} (inputs: {})",
-            path.display(),
-            describe_inputs(graph),
+            !placing.cuts(),
+            "a pipeline file has its own parts: give it one --device at most, and no cuts"
         );
-        request = request.input(&name, array);
-        if let Some(first) = sources.insert(name.clone(), path) {
-            bail!("input {name:?} is given by both {} and {}", first.display(), path.display());
-        }
+        let engines = placing.devices.iter().map(|kind| kind.engine());
+        let pipeline = engines.fold(Pipeline::read(target)?, Pipeline::with_engine);
+        let inputs = arrays.read(pipeline.graph())?;
+        return Ok((pipeline.load().await?.1, inputs));
     }
-    Ok(request)
-}
-
-fn describe_inputs(graph: &Graph) -> String {
-    let inputs: Vec<_> =
-        graph.inputs().map(|input| format!("{:?} {}", input.name(), input.ty())).collect();
-    if inputs.is_empty() { "none".to_owned() } else { inputs.join(", ") }
-}
-
-fn print(outputs: &[(&str, &Tensor)]) -> io::Result<()> {
-    let mut stdout = io::stdout().lock();
-    // Escaped, because names come from the model's file and may hold terminal controls.
-    outputs.iter().try_for_each(|(name, tensor)| {
-        writeln!(stdout, "{}: {}", name.escape_debug(), summarize(tensor))
-    })
+    let (graph, kinds) = placing.graph(&Model::read(target)?)?;
+    let inputs = arrays.read(&graph)?;
+    Ok((placing::load(&graph, &kinds).await?, inputs))
 }

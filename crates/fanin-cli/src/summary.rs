@@ -18,6 +18,10 @@ pub fn summarize(tensor: &Tensor) -> String {
     contents.map_or_else(|| format!("{tensor:?}"), |contents| format!("{tensor} {contents}"))
 }
 
+pub fn nan_count(tensor: &Tensor) -> usize {
+    tensor.widened().iter().flatten().filter(|x| x.is_nan()).count()
+}
+
 fn numbers<T: Element + Copy + PartialOrd>(
     tensor: &Tensor,
     to_f64: fn(T) -> f64,

@@ -16,17 +16,23 @@
 //! ```
 //!
 //! # Features
-//! `test-util` adds the module `fanin_onnx::test`, which builds small models.
+//! `ort` adds the device `Ort`, which loads ONNX Runtime at run time. `test-util` adds the module
+//! `fanin_onnx::test`, which builds small models.
 
-#![forbid(unsafe_code)]
-
+mod analysis;
 mod embedded;
-mod external;
 mod model;
+#[cfg(feature = "ort")]
+mod onnxruntime;
+mod partition;
 mod proto;
 mod signature;
 #[cfg(feature = "test-util")]
 pub mod test;
+mod weights;
 
 pub use embedded::Embedded;
-pub use model::{file, graph, read_signature};
+pub use model::{Model, file};
+pub use partition::{Part, Partition, Strategy, Support};
+#[cfg(feature = "ort")]
+pub use {onnxruntime::Ort, ort};

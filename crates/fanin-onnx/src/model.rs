@@ -1,14 +1,19 @@
 //! ONNX files as programs and as graphs.
 
+use std::fmt;
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::anyhow;
-use fanin::{Graph, Port, Program, Signature};
+use anyhow::{Context, anyhow, ensure};
+use fanin::{Graph, LoadContext, Program, Signature};
+use prost::Message;
+use prost::bytes::Bytes;
 
-use crate::{proto, signature};
-
-/// The payload of [`file`].
-pub(crate) struct ModelFile(pub(crate) PathBuf);
+use crate::analysis::{self, Facts, Flow};
+use crate::weights::{self, WeightFile};
+use crate::{Partition, proto, signature};
 
 /// The model at `path`, as a program for an ONNX device. The file is read when the graph is loaded.
 ///
@@ -16,46 +21,232 @@ pub(crate) struct ModelFile(pub(crate) PathBuf);
 /// do, give the right ones with [`Program::with_signature`].
 pub fn file(path: impl Into<PathBuf>) -> Program {
     let path = path.into();
-    Program::new(path.display().to_string(), ModelFile(path))
+    Program::new(path.display().to_string(), Source::File(path))
 }
 
-/// Reads the inputs and outputs that the model at `path` declares. This blocks.
+/// An ONNX model, or a part of one. Cheap to clone.
 ///
-/// # Errors
-/// If the file cannot be read, is not an ONNX model, or has an input or output that is not a tensor
-/// of a type that fanin has. The error names the file.
-pub fn read_signature(path: impl AsRef<Path>) -> anyhow::Result<Signature> {
-    let path = path.as_ref();
-    let read = || signature::declared(&proto::read_graph(std::fs::read(path)?.into())?);
-    read().map_err(|cause| in_file(path, &cause))
+/// It holds the operators. Large weights stay in their files until a device loads them, and that fails
+/// if a file has changed meanwhile.
+#[derive(Clone)]
+pub struct Model(Arc<Inner>);
+
+struct Inner {
+    /// For messages: the file, and which part of it.
+    label: String,
+    path: PathBuf,
+    proto: proto::Model,
+    signature: Signature,
 }
 
-/// A graph of one node, on `device`, with the inputs and outputs of the model at `path`. This
-/// blocks, to read them.
-///
-/// # Errors
-/// As [`read_signature`].
-pub fn graph(path: impl AsRef<Path>, device: &str) -> anyhow::Result<Graph> {
-    let path = path.as_ref();
-    let signature = read_signature(path)?;
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let mut graph = Graph::builder(&*name);
-
-    let declare =
-        |port: &Port| graph.input(port.name(), port.ty().spec().cloned().unwrap_or_default());
-    let inputs: Vec<_> = signature.inputs().iter().map(declare).collect();
-    let names = || signature.outputs().iter().map(Port::name);
-    let outputs =
-        graph.node(&*name, file(path)).on(device).inputs(inputs.clone()).output_list(names());
-    for (name, output) in names().zip(outputs) {
-        // In ONNX one name is one value, so an output named like an input is that input.
-        let input = signature.inputs().iter().position(|input| input.name() == name);
-        graph.output(name, input.map_or(output, |input| inputs[input]));
+impl Model {
+    /// Reads and checks the model at `path`. This blocks.
+    ///
+    /// # Errors
+    /// If the file cannot be read or is not a whole ONNX model, its operators form a cycle, its
+    /// weights are missing or outside its folder, or an input or output is not a tensor of a type that
+    /// fanin has. The error names the file.
+    pub fn read(path: impl AsRef<Path>) -> anyhow::Result<Self> {
+        let path = path.as_ref();
+        let label = path.display().to_string();
+        let read = || {
+            let model = Self::new(label.clone(), path, read_proto(path)?)?;
+            Flow::new(model.proto().main())?;
+            Ok(model)
+        };
+        read().map_err(|cause| in_file(&label, &cause))
     }
-    graph.build().map_err(|cause| in_file(path, &cause.into()))
+
+    pub(crate) fn new(label: String, path: &Path, proto: proto::Model) -> anyhow::Result<Self> {
+        let signature = signature::declared(proto.main())?;
+        Ok(Self(Arc::new(Inner { label, path: path.into(), proto, signature })))
+    }
+
+    /// The inputs and outputs that it declares.
+    pub fn signature(&self) -> &Signature {
+        &self.0.signature
+    }
+
+    /// The file that it was read from, or that the model that it is a part of was.
+    pub fn path(&self) -> &Path {
+        &self.0.path
+    }
+
+    /// The type and name of the operator that computes `tensor`, for messages.
+    pub fn producer(&self, tensor: &str) -> Option<String> {
+        let mut operators = self.proto().main().operators.iter();
+        operators.find(|own| own.results().any(|name| name == tensor)).map(ToString::to_string)
+    }
+
+    /// How many bytes of weights it has.
+    pub fn weight_bytes(&self) -> u64 {
+        self.proto().main().weight_bytes()
+    }
+
+    /// The model as a program for an ONNX device, like [`file`].
+    pub fn program(&self) -> Program {
+        Program::new(self.label(), Source::Read(self.clone()))
+    }
+
+    /// A graph of one node, on `device`, with the model's inputs and outputs.
+    ///
+    /// # Errors
+    /// If `device` is empty.
+    pub fn graph(&self, device: &str) -> anyhow::Result<Graph> {
+        Partition::whole(self, device).graph()
+    }
+
+    /// The same model with every intermediate tensor of known type as an output, in the order in which
+    /// they are computed. Use it to find where two engines part; it keeps them from fusing operators.
+    ///
+    /// # Errors
+    /// If its local functions are malformed.
+    pub fn with_intermediates(&self) -> anyhow::Result<Self> {
+        let mut proto = self.flattened().map_err(|cause| self.error(&cause))?;
+        let (graph, facts) = (proto.main(), Facts::of(&proto));
+        let flow = Flow::new(graph)?;
+        let computed = flow.order.iter().map(|&index| &graph.operators[index]);
+        let outputs = computed
+            .filter(|operator| operator.standard() != "Constant")
+            .flat_map(proto::Operator::results)
+            .filter_map(|name| {
+                Some(proto::ValueInfo::new(name, &fanin::Spec::of(facts.dtype(name)?)))
+            })
+            .chain(graph.outputs.iter().cloned());
+        proto.main_mut().outputs = signature::without_repeats(outputs.collect());
+        Self::new(self.0.label.clone(), self.path(), proto)
+    }
+
+    /// Writes the model to `path`. Weights that were external go to `path` with `.data` added.
+    ///
+    /// # Errors
+    /// If a file cannot be written, or the weights cannot be read.
+    pub fn write(&self, path: impl AsRef<Path>) -> anyhow::Result<()> {
+        let path = path.as_ref();
+        write_proto(self.proto().clone(), path)
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    pub(crate) fn proto(&self) -> &proto::Model {
+        &self.0.proto
+    }
+
+    pub(crate) fn label(&self) -> &str {
+        &self.0.label
+    }
+
+    pub(crate) fn name(&self) -> String {
+        self.path().file_name().unwrap_or("model".as_ref()).to_string_lossy().into()
+    }
+
+    /// A copy with its local functions inlined.
+    pub(crate) fn flattened(&self) -> anyhow::Result<proto::Model> {
+        let mut proto = self.proto().clone();
+        analysis::inline_functions(&mut proto)?;
+        Ok(proto)
+    }
+
+    pub(crate) fn error(&self, cause: &anyhow::Error) -> anyhow::Error {
+        in_file(self.label(), cause)
+    }
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Model").field(&self.label()).finish()
+    }
+}
+
+/// The payload of an ONNX program.
+#[derive(Clone)]
+enum Source {
+    File(PathBuf),
+    Read(Model),
+}
+
+/// What every ONNX device does first: finds the model, reserves its memory, and takes any correction
+/// of its signature.
+pub(crate) async fn for_load(
+    program: &Program,
+    context: &LoadContext<'_>,
+) -> anyhow::Result<Model> {
+    let source: &Source = program.payload().with_context(|| {
+        format!("device {:?} runs ONNX models, not {}", context.device(), program.label())
+    })?;
+    let model = match source.clone() {
+        Source::Read(model) => model,
+        Source::File(path) => tokio::task::spawn_blocking(|| Model::read(path)).await??,
+    };
+    context.reserve_memory(model.weight_bytes())?;
+    let Some(given) = program.signature().filter(|&given| given != model.signature()) else {
+        return Ok(model);
+    };
+    let mut proto = model.proto().clone();
+    signature::correct(proto.main_mut(), given).map_err(|cause| model.error(&cause))?;
+    let (label, path) = (model.0.label.clone(), model.0.path.clone());
+    Ok(Model(Arc::new(Inner { label, path, proto, signature: given.clone() })))
 }
 
 /// One message with the file and the cause, so that both show wherever only one would.
-pub(crate) fn in_file(path: &Path, cause: &anyhow::Error) -> anyhow::Error {
-    anyhow!("{}: {cause}", path.display())
+fn in_file(label: &str, cause: &anyhow::Error) -> anyhow::Error {
+    anyhow!("{label}: {cause}")
+}
+
+fn read_proto(path: &Path) -> anyhow::Result<proto::Model> {
+    let mut file = File::open(path)?;
+    let (metadata, mut bytes) = (file.metadata()?, Vec::new());
+    file.read_to_end(&mut bytes)?;
+    ensure!(
+        !bytes.starts_with(b"version https://git-lfs"),
+        "it is a Git LFS pointer, not a model: fetch the file with `git lfs pull`"
+    );
+    let bytes = Bytes::from(bytes);
+    let mut model = proto::Model::decode(bytes.clone())
+        .map_err(|cause| anyhow!("not an ONNX model, or a truncated one ({cause})"))?;
+    ensure!(model.graph.is_some(), "not an ONNX model: it has no graph");
+    // They follow the graph, so a file that is cut just there still decodes.
+    ensure!(!model.opsets.is_empty(), "not an ONNX model, or a truncated one (it names no opset)");
+
+    let own = path.canonicalize().ok().filter(|_| metadata.is_file());
+    let own = own.map(|path| WeightFile::new(path, &metadata));
+    weights::leave_on_disk(&mut model, path, own, &bytes)?;
+    // So that no attribute keeps the whole file in memory.
+    analysis::for_each_operator(&mut model, &mut |operator| {
+        let strings = operator.attributes.iter_mut().filter_map(|own| own.string.as_mut());
+        strings.for_each(|string| *string = Bytes::copy_from_slice(string));
+    });
+    let graph = model.main_mut();
+    graph.outputs = signature::without_repeats(std::mem::take(&mut graph.outputs));
+    Ok(model)
+}
+
+/// Both files are written under other names first, as they may replace those that the weights are in.
+fn write_proto(mut model: proto::Model, path: &Path) -> anyhow::Result<()> {
+    /// Lets an engine map each weight.
+    const PAGE: u64 = 4096;
+    let name = path.file_name().and_then(|name| name.to_str()).context("its name is not UTF-8")?;
+    let location = format!("{name}.data");
+    let draft = |name: &str| path.with_file_name(format!(".{name}.partial"));
+
+    let mut data: Option<BufWriter<File>> = None;
+    for weight in model.weights_mut() {
+        let Some(stored) = weight.stored.take_if(|stored| stored.is_external) else {
+            weight.inline()?;
+            continue;
+        };
+        let data = match &mut data {
+            Some(data) => data,
+            none => none.insert(BufWriter::new(File::create(draft(&location))?)),
+        };
+        let offset = data.stream_position()?.next_multiple_of(PAGE);
+        data.seek(SeekFrom::Start(offset))?;
+        io::copy(&mut stored.reader()?, data)?;
+        weight.point_to(&location, offset, stored.len);
+    }
+    std::fs::write(draft(name), model.encode_to_vec())?;
+    if let Some(mut data) = data {
+        data.flush()?;
+        std::fs::rename(draft(&location), path.with_file_name(&location))?;
+    }
+    Ok(std::fs::rename(draft(name), path)?)
 }

@@ -3,16 +3,16 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, bail, ensure};
-use fanin::{Dim, Signature, Spec};
+use fanin::{Dim, Port, Signature, Spec};
 
-use crate::proto;
+use crate::proto::{self, element};
 
 /// Names that exporters give to an extent that has none.
 const PLACEHOLDERS: [&str; 4] = ["", "?", "None", "-1"];
 
 pub(crate) fn declared(graph: &proto::Graph) -> anyhow::Result<Signature> {
     // Older exporters list every weight as an input too.
-    let weights: HashSet<_> = graph.weights.iter().map(|weight| &weight.name).collect();
+    let weights: HashSet<_> = graph.all_weights().map(|weight| &weight.name).collect();
     let inputs = graph.inputs.iter().filter(|input| !weights.contains(&input.name));
 
     let mut signature = Signature::new();
@@ -44,13 +44,12 @@ fn ports<'a>(
 
 fn spec(ty: Option<&proto::Type>) -> anyhow::Result<Spec> {
     let tensor = ty.context("has no declared type")?.tensor.as_ref().context("is not a tensor")?;
-    let known = proto::ELEMENT_TYPES.iter().find(|(number, _)| *number == tensor.element_type);
-    let (_, dtype) = known.with_context(|| {
+    let dtype = element::dtype(tensor.element_type).with_context(|| {
         format!("has ONNX element type {}, which fanin does not support", tensor.element_type)
     })?;
     Ok(match &tensor.shape {
-        Some(shape) => Spec::of(*dtype).shape(shape.dims.iter().map(dim)),
-        None => Spec::of(*dtype),
+        Some(shape) => Spec::of(dtype).shape(shape.dims.iter().map(dim)),
+        None => Spec::of(dtype),
     })
 }
 
@@ -62,10 +61,49 @@ fn dim(dim: &proto::Dimension) -> Dim {
     }
 }
 
-/// Whether several extents have a name that does not mean that they are equal.
-pub(crate) fn repeats_placeholders(graph: &proto::Graph) -> bool {
-    let values = graph.inputs.iter().chain(&graph.outputs).chain(&graph.intermediates);
-    let shapes = values.filter_map(|value| value.ty.as_ref()?.tensor.as_ref()?.shape.as_ref());
-    let names = shapes.flat_map(|shape| &shape.dims).filter_map(|dim| dim.name.as_deref());
-    names.filter(|name| PLACEHOLDERS.contains(name)).count() > 1
+/// Some exports list an output twice.
+pub(crate) fn without_repeats(mut values: Vec<proto::ValueInfo>) -> Vec<proto::ValueInfo> {
+    let mut seen = HashSet::new();
+    values.retain(|value| seen.insert(value.name.clone()));
+    values
+}
+
+/// Drops the names of extents that do not mean that those are equal, as optimisers would assume.
+pub(crate) fn forget_placeholders(graph: &mut proto::Graph) {
+    let values = graph.inputs.iter_mut().chain(&mut graph.outputs).chain(&mut graph.intermediates);
+    let shapes = values.filter_map(|value| value.shape_mut()?.as_mut());
+    for dim in shapes.flat_map(|shape| &mut shape.dims) {
+        dim.name.take_if(|name| PLACEHOLDERS.contains(&name.as_str()));
+    }
+    graph
+        .operators
+        .iter_mut()
+        .flat_map(proto::Operator::subgraphs_mut)
+        .for_each(forget_placeholders);
+}
+
+/// Makes `graph` declare the shapes of `given`, and no others, which may be as wrong as those were.
+pub(crate) fn correct(graph: &mut proto::Graph, given: &Signature) -> anyhow::Result<()> {
+    let declared = declared(graph)?;
+    let replace = |side, values: &mut [proto::ValueInfo], ports: &[Port], declared: &[Port]| {
+        for port in ports {
+            let (name, spec) = (port.name(), port.ty().spec());
+            let own = declared
+                .iter()
+                .find(|own| own.name() == name)
+                .and_then(|own| own.ty().spec()?.dtype());
+            let own = own.with_context(|| format!("the model has no {side} {name:?}"))?;
+            let Some(spec) = spec.filter(|spec| spec.dtype() == Some(own)) else {
+                bail!("{side} {name:?} is of type {own}, not {}", port.ty());
+            };
+            let values = values.iter_mut().filter(|value| value.name == name);
+            values.for_each(|value| *value = proto::ValueInfo::new(name, spec));
+        }
+        Ok(())
+    };
+    replace("input", &mut graph.inputs, given.inputs(), declared.inputs())?;
+    replace("output", &mut graph.outputs, given.outputs(), declared.outputs())?;
+    graph.outputs.retain(|output| given.outputs().iter().any(|port| port.name() == output.name));
+    graph.intermediates.clear();
+    Ok(())
 }

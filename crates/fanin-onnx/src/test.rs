@@ -1,11 +1,11 @@
 //! Builds small ONNX models, so that tests need no downloads.
 
-use fanin::{DType, Dim, Spec};
+use fanin::Spec;
 use prost::Message;
 
-use crate::proto;
+use crate::proto::{self, Attribute, Operator, ValueInfo, Weight};
 
-/// A model under construction. Operators take their default attributes.
+/// A model under construction. It uses opset 17 unless told otherwise.
 ///
 /// ```
 /// # use fanin::Spec;
@@ -17,7 +17,11 @@ use crate::proto;
 /// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct ModelBuilder(proto::Graph);
+pub struct ModelBuilder {
+    graph: proto::Graph,
+    functions: Vec<proto::Function>,
+    opset: Option<i64>,
+}
 
 impl ModelBuilder {
     /// An empty model.
@@ -25,84 +29,121 @@ impl ModelBuilder {
         Self::default()
     }
 
+    /// Sets the version of the standard operators.
+    pub fn opset(mut self, version: i64) -> Self {
+        self.opset = Some(version);
+        self
+    }
+
     /// Declares an input.
     pub fn input(mut self, name: &str, spec: Spec) -> Self {
-        self.0.inputs.push(value_info(name, &spec));
+        self.graph.inputs.push(ValueInfo::new(name, &spec));
         self
     }
 
     /// Declares an output.
     pub fn output(mut self, name: &str, spec: Spec) -> Self {
-        self.0.outputs.push(value_info(name, &spec));
+        self.graph.outputs.push(ValueInfo::new(name, &spec));
         self
     }
 
-    /// Adds a constant.
+    /// Adds a constant of `f32`s.
     pub fn weight<const N: usize>(mut self, name: &str, shape: [i64; N], values: &[f32]) -> Self {
-        self.0.weights.push(proto::Weight {
-            name: name.to_owned(),
-            dims: shape.into(),
-            element_type: element_type(Some(DType::F32)),
-            raw_data: values.iter().flat_map(|value| value.to_le_bytes()).collect(),
-            ..Default::default()
-        });
+        self.graph.weights.push(Weight::of_floats(name, &shape, values));
+        self
+    }
+
+    /// Adds a constant of `i64`s.
+    pub fn int_weight<const N: usize>(
+        mut self,
+        name: &str,
+        shape: [i64; N],
+        values: &[i64],
+    ) -> Self {
+        self.graph.weights.push(Weight::of_ints(name, &shape, values));
         self
     }
 
     /// Adds a vector of `len` floats that are at the start of the file `location`.
     pub fn external_weight(mut self, name: &str, len: i64, location: &str) -> Self {
-        let entries = [("location", location), ("offset", "0"), ("length", &(len * 4).to_string())];
-        self.0.weights.push(proto::Weight {
-            name: name.to_owned(),
-            dims: vec![len],
-            element_type: element_type(Some(DType::F32)),
-            external_data: entries
-                .map(|(key, value)| proto::Entry { key: key.into(), value: value.into() })
-                .into(),
-            data_location: 1,
-            ..Default::default()
-        });
+        let mut weight = Weight { raw_data: None, ..Weight::of_floats(name, &[len], &[]) };
+        weight.point_to(location, 0, weight.bytes());
+        self.graph.weights.push(weight);
         self
     }
 
-    /// Adds an operator with one output.
+    /// Adds an operator with one output. A type such as `local.Twice` is in the domain before the dot.
     pub fn operator<const N: usize>(
         mut self,
         op_type: &str,
         inputs: [&str; N],
         output: &str,
     ) -> Self {
-        self.0.operators.push(proto::Operator {
-            op_type: op_type.to_owned(),
-            inputs: inputs.map(str::to_owned).into(),
-            outputs: vec![output.to_owned()],
-            attributes: Vec::new(),
+        let (domain, op_type) = op_type.rsplit_once('.').unwrap_or(("", op_type));
+        self.graph
+            .operators
+            .push(Operator { domain: domain.into(), ..Operator::new(op_type, &inputs, output) });
+        self
+    }
+
+    /// Sets an integer attribute of the last operator.
+    pub fn int(self, name: &str, value: i64) -> Self {
+        self.attribute(Attribute::int(name, value))
+    }
+
+    /// Sets a list attribute of the last operator.
+    pub fn ints(self, name: &str, values: &[i64]) -> Self {
+        self.attribute(Attribute::ints(name, values))
+    }
+
+    /// Sets a string attribute of the last operator.
+    pub fn text(self, name: &str, value: &str) -> Self {
+        self.attribute(Attribute::text(name, value))
+    }
+
+    /// Sets a graph attribute of the last operator, such as a branch of an `If`.
+    pub fn subgraph(self, name: &str, body: Self) -> Self {
+        self.attribute(Attribute::graph(name, proto::Graph { name: name.into(), ..body.graph }))
+    }
+
+    /// Defines the operator `local.NAME` as the operators of `body`, from its inputs to its outputs.
+    pub fn function(mut self, name: &str, body: Self) -> Self {
+        let names = |values: &[ValueInfo]| values.iter().map(|value| value.name.clone()).collect();
+        self.functions.push(proto::Function {
+            name: name.into(),
+            domain: "local".into(),
+            inputs: names(&body.graph.inputs),
+            outputs: names(&body.graph.outputs),
+            operators: body.graph.operators,
+            opsets: self.opsets(),
+            ..Default::default()
         });
         self
     }
 
     /// The contents of the model's file.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let opsets = vec![proto::Opset { domain: String::new(), version: 17 }];
-        proto::Model { ir_version: 8, graph: Some(self.0.clone()), opsets }.encode_to_vec()
+        let graph = Some(proto::Graph { name: "test".into(), ..self.graph.clone() });
+        let (opsets, functions) = (self.opsets(), self.functions.clone());
+        proto::Model { ir_version: 8, graph, opsets, functions, unknown: Vec::new() }
+            .encode_to_vec()
     }
-}
 
-fn value_info(name: &str, spec: &Spec) -> proto::ValueInfo {
-    let dimension = |dim: &Dim| match dim {
-        Dim::Fixed(extent) => proto::Dimension { extent: Some(*extent as i64), name: None },
-        Dim::Named(name) => proto::Dimension { extent: None, name: Some(name.to_string()) },
-        _ => proto::Dimension::default(),
-    };
-    let shape = spec.dims().map(|dims| proto::Shape { dims: dims.iter().map(dimension).collect() });
-    let tensor = proto::TensorType { element_type: element_type(spec.dtype()), shape };
-    proto::ValueInfo { name: name.to_owned(), ty: Some(proto::Type { tensor: Some(tensor) }) }
-}
+    fn attribute(mut self, attribute: Attribute) -> Self {
+        self.graph
+            .operators
+            .last_mut()
+            .into_iter()
+            .for_each(|last| last.attributes.push(attribute.clone()));
+        self
+    }
 
-/// Zero, which is "undefined", for a spec without a type.
-fn element_type(dtype: Option<DType>) -> i32 {
-    proto::ELEMENT_TYPES
-        .iter()
-        .find(|(_, known)| Some(*known) == dtype)
-        .map_or(0, |(number, _)| *number)
+    fn opsets(&self) -> Vec<proto::Opset> {
+        let opset = |(domain, version): (&str, _)| proto::Opset {
+            domain: Some(domain.into()),
+            version,
+            unknown: Vec::new(),
+        };
+        [("", self.opset.unwrap_or(17)), ("local", 1), ("com.microsoft", 1)].map(opset).into()
+    }
 }

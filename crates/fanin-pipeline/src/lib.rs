@@ -1,4 +1,4 @@
-//! What a model needs around it: ready-made steps, downloads, and array files.
+//! What a model needs around it: pipeline files, ready-made steps, downloads, and array files.
 //!
 //! # Features
 //! None is on by default.
@@ -8,11 +8,15 @@
 //! | `tokenizers` | `steps::tokenize` |
 //! | `hub` | `hub`: files from the Hugging Face Hub |
 //! | `npy` | `npy`: NumPy's `.npy` and `.npz` files |
+//! | `ort` | Devices of the kind `ort` in pipeline files |
 
 #![forbid(unsafe_code)]
 
+mod file;
 #[cfg(feature = "hub")]
 pub mod hub;
 #[cfg(feature = "npy")]
 pub mod npy;
 pub mod steps;
+
+pub use file::{Engine, Pipeline, write_partition};

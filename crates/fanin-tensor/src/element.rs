@@ -4,6 +4,8 @@ use std::fmt;
 
 use half::{bf16, f16};
 
+use crate::TensorError;
+use crate::error::Problem;
 use crate::storage::Store;
 
 /// A Rust type that a tensor can hold. Byte strings are `Vec<u8>`.
@@ -31,12 +33,25 @@ macro_rules! elements {
         }
 
         impl DType {
-            pub(crate) const COUNT: usize = [$($name),*].len();
+            pub(crate) const NAMES: &[&str] = &[$($name),*];
+            pub(crate) const COUNT: usize = Self::NAMES.len();
         }
 
         impl fmt::Display for DType {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.pad(match self { $(Self::$variant => $name,)* })
+            }
+        }
+
+        /// Reads what `Display` writes.
+        impl std::str::FromStr for DType {
+            type Err = TensorError;
+
+            fn from_str(name: &str) -> Result<Self, TensorError> {
+                match name {
+                    $($name => Ok(Self::$variant),)*
+                    _ => Err(Problem::UnknownType { name: name.into() }.into()),
+                }
             }
         }
 

@@ -17,6 +17,7 @@ pub(crate) enum Problem {
     OutOfMemory { dtype: DType, shape: Vec<usize> },
     NoSuchRows { rows: Range<usize>, shape: Vec<usize> },
     NotUtf8 { index: usize, cause: std::str::Utf8Error },
+    UnknownType { name: String },
     OnDevice { space: MemorySpace },
     Download { space: MemorySpace, cause: String },
 }
@@ -51,6 +52,9 @@ impl fmt::Display for TensorError {
                 write!(f, "shape {shape:?} has no rows {rows:?}")
             }
             Problem::NotUtf8 { index, cause } => write!(f, "string {index} is not UTF-8: {cause}"),
+            Problem::UnknownType { name } => {
+                write!(f, "there is no element type {name:?} (types: {})", DType::NAMES.join(", "))
+            }
             Problem::OnDevice { space } => write!(f, "the tensor is on {space}, not on the host"),
             Problem::Download { space, cause } => {
                 write!(f, "cannot copy a tensor from {space} to the host: {cause}")

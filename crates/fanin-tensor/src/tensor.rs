@@ -134,6 +134,15 @@ impl Tensor {
             .collect()
     }
 
+    /// The elements as `f64`s, if they are floating-point numbers in host memory.
+    pub fn widened(&self) -> Option<Vec<f64>> {
+        fn widen<T: Element + Copy + Into<f64>>(tensor: &Tensor) -> Option<Vec<f64>> {
+            Some(tensor.as_slice::<T>().ok()?.iter().map(|&x| x.into()).collect())
+        }
+        let ways = [widen::<f32>, widen::<f64>, widen::<crate::f16>, widen::<crate::bf16>];
+        ways.iter().find_map(|widen| widen(self))
+    }
+
     /// The elements as a `Vec`: the original one if nothing else uses it, otherwise a copy.
     ///
     /// # Errors

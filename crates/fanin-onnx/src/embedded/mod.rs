@@ -1,18 +1,19 @@
 //! The ONNX device that needs nothing installed.
 
 mod convert;
+mod repair;
 mod session;
+mod support;
 
 use std::sync::{Arc, OnceLock};
 
-use anyhow::Context;
 use fanin::{
     Call, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Workers, async_trait,
 };
 use rten::ThreadPool;
 use session::Session;
 
-use crate::model::{ModelFile, in_file};
+use crate::model::for_load;
 
 /// Runs ONNX models on the CPU with [rten], an engine written in Rust.
 ///
@@ -29,6 +30,7 @@ use crate::model::{ModelFile, in_file};
 pub struct Embedded {
     threads: Option<usize>,
     slots: Option<usize>,
+    memory: Option<u64>,
     engine: OnceLock<Arc<ThreadPool>>,
 }
 
@@ -50,6 +52,12 @@ impl Embedded {
         self.slots = Some(slots);
         self
     }
+
+    /// Refuses a model once the weights of those that are loaded would exceed `bytes`.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.memory = Some(bytes);
+        self
+    }
 }
 
 #[async_trait]
@@ -57,6 +65,7 @@ impl Device for Embedded {
     fn info(&self) -> DeviceInfo {
         let info = DeviceInfo::new().shares_cpu();
         let info = self.threads.into_iter().fold(info, DeviceInfo::threads);
+        let info = self.memory.into_iter().fold(info, DeviceInfo::memory);
         self.slots.into_iter().fold(info, DeviceInfo::slots)
     }
 
@@ -65,23 +74,18 @@ impl Device for Embedded {
         program: &Program,
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
-        let ModelFile(path) = program.payload().with_context(|| {
-            format!("device {:?} runs ONNX models, not {}", context.device(), program.label())
-        })?;
+        let model = for_load(program, context).await?;
         let threads =
             self.engine.get_or_init(|| Arc::new(ThreadPool::with_num_threads(context.threads())));
 
         // Not on the device's workers, where it would hold up other plans' calls.
         let loading = tokio::task::spawn_blocking({
-            let (path, threads, given) =
-                (path.clone(), threads.clone(), program.signature().cloned());
-            move || Session::load(&path, given, threads)
+            let (model, threads) = (model.clone(), threads.clone());
+            move || Session::load(&model, threads)
         });
-        let (session, signature) = loading
-            .await
-            .unwrap_or_else(|panic| Err(panic.into()))
-            .map_err(|cause| in_file(path, &cause))?;
-        let (session, info) = (Arc::new(session), signature.into());
+        let session = loading.await.unwrap_or_else(|panic| Err(panic.into()));
+        let session = Arc::new(session.map_err(|cause| model.error(&cause))?);
+        let info = model.signature().clone().into();
         Ok(Arc::new(ModelKernel { session, info, workers: context.workers()? }))
     }
 }

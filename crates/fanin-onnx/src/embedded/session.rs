@@ -1,15 +1,15 @@
 //! One model, loaded by rten.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{anyhow, ensure};
-use fanin::{Call, DType, Port, Reply, Signature};
-use prost::bytes::Bytes;
+use anyhow::{Context, anyhow, bail};
+use fanin::{Call, DType, Port, Reply};
+use prost::Message;
 use rten::{ModelOptions, NodeId, RunOptions, ThreadPool};
 
-use super::convert;
-use crate::{external, proto, signature};
+use super::{convert, repair, support};
+use crate::proto::element;
+use crate::{Model, signature};
 
 pub(super) struct Session {
     model: rten::Model,
@@ -26,40 +26,57 @@ struct Endpoint {
 }
 
 impl Session {
-    pub(super) fn load(
-        path: &Path,
-        given: Option<Signature>,
-        threads: Arc<ThreadPool>,
-    ) -> anyhow::Result<(Self, Signature)> {
-        let file = Bytes::from(std::fs::read(path)?);
-        let graph = proto::read_graph(file.clone())?;
-        let declared = signature::declared(&graph)?;
+    pub(super) fn load(model: &Model, threads: Arc<ThreadPool>) -> anyhow::Result<Self> {
+        let [inputs, outputs] =
+            [("input", model.signature().inputs()), ("output", model.signature().outputs())].map(
+                |(side, ports)| {
+                    ports
+                        .iter()
+                        .map(|port| declared(side, port))
+                        .collect::<anyhow::Result<Vec<_>>>()
+                },
+            );
+        let (inputs, outputs) = (inputs?, outputs?);
+
+        let mut proto = model.flattened()?;
+        signature::forget_placeholders(proto.main_mut());
+        repair::model(&mut proto).map_err(|refusal| anyhow!(support::advise(&refusal)))?;
 
         let mut options = ModelOptions::with_all_ops();
         options.prepack_weights(true);
-        let signature = given.unwrap_or_else(|| declared.clone());
-        // rten's optimiser believes that the file's shapes are right, and that equal names mean equal
-        // extents. Where they may not, it would give wrong answers.
-        options
-            .enable_optimization(signature == declared && !signature::repeats_placeholders(&graph));
-        for location in external::locations(&graph) {
-            let weights = external::resolve(path, location)?;
-            let extension = location.rsplit_once('.').map_or("", |(_, extension)| extension);
-            ensure!(
-                !location.contains('/')
-                    && ["data", "onnx_data"].iter().any(|start| extension.starts_with(start)),
-                "its weights are in {location:?}, but the embedded device needs them beside the model, \
-                 in a file whose name ends in .data or .onnx_data"
-            );
-            options.external_data(location, std::fs::read(weights)?);
+        for (number, weight) in proto.weights_mut().into_iter().enumerate() {
+            let Some(stored) = weight.stored.take() else { continue };
+            let bytes = stored.read()?;
+            // No table this large holds the bounds of slices, which may saturate.
+            let is_narrow = |&bytes| i32::try_from(i64::from_le_bytes(bytes)).is_ok();
+            if weight.element_type == element::I64 && !bytes.as_chunks().0.iter().all(is_narrow) {
+                let name = &weight.name;
+                bail!(support::advise(&format!(
+                    "the embedded device computes i64 in 32 bits, too few for {name:?}"
+                )));
+            }
+            // As a file of its own, a weight moves to rten without a copy.
+            let location = format!("{number}.data");
+            weight.point_to(&location, 0, stored.len);
+            options.external_data(&location, bytes);
         }
-        // So that the file's memory moves to rten without a copy.
-        drop(graph);
-        let model = options.load(file.into())?;
+        let engine = options.load(proto.encode_to_vec()).or_else(|_| {
+            match support::first_refusal(model) {
+                Some(refusal) => Err(anyhow!(support::advise(&refusal))),
+                // The optimiser fails on some valid graphs, such as one that outputs a constant twice.
+                None => Ok(options.enable_optimization(false).load(proto.encode_to_vec())?),
+            }
+        })?;
 
-        let inputs = endpoints("input", &model, signature.inputs(), declared.inputs())?;
-        let outputs = endpoints("output", &model, signature.outputs(), declared.outputs())?;
-        Ok((Self { model, inputs, outputs, threads }, signature))
+        let find = |(name, dtype): (&str, DType)| {
+            let id = engine
+                .find_node(name)
+                .with_context(|| format!("nothing reads or computes {name:?}"))?;
+            anyhow::Ok(Endpoint { name: name.to_owned(), dtype, id })
+        };
+        let inputs = inputs.into_iter().map(find).collect::<anyhow::Result<_>>()?;
+        let outputs = outputs.into_iter().map(find).collect::<anyhow::Result<_>>()?;
+        Ok(Self { model: engine, inputs, outputs, threads })
     }
 
     pub(super) fn run(&self, call: &Call) -> anyhow::Result<Reply> {
@@ -69,7 +86,14 @@ impl Session {
         }
         let wanted: Vec<_> = self.outputs.iter().map(|output| output.id).collect();
         let options = RunOptions::default().with_thread_pool(Some(self.threads.clone()));
-        let values = self.model.run(inputs, &wanted, Some(options))?;
+        let values = self.model.run(inputs, &wanted, Some(options)).map_err(|cause| {
+            let message = cause.to_string();
+            anyhow!(if message.contains("unsupported") {
+                support::advise(&message)
+            } else {
+                message
+            })
+        })?;
 
         let outputs = values.into_iter().zip(&self.outputs).enumerate();
         outputs
@@ -78,29 +102,13 @@ impl Session {
     }
 }
 
-/// Looks up `ports`, which may be a caller's correction of the `declared` ones.
-fn endpoints(
-    side: &str,
-    model: &rten::Model,
-    ports: &[Port],
-    declared: &[Port],
-) -> anyhow::Result<Vec<Endpoint>> {
-    let dtype = |port: &Port| port.ty().spec()?.dtype();
-    let endpoint = |port: &Port| {
-        let name = port.name();
-        let missing = || anyhow!("the model has no {side} {name:?}");
-        let own =
-            declared.iter().find(|own| own.name() == name).and_then(dtype).ok_or_else(missing)?;
-        ensure!(dtype(port) == Some(own), "{side} {name:?} is of type {own}, not {}", port.ty());
-        ensure!(
-            convert::supports(own),
-            "{side} {name:?} is of type {own}, which the embedded device cannot compute"
-        );
-        Ok(Endpoint {
-            name: name.to_owned(),
-            dtype: own,
-            id: model.find_node(name).ok_or_else(missing)?,
-        })
-    };
-    ports.iter().map(endpoint).collect()
+fn declared<'a>(side: &str, port: &'a Port) -> anyhow::Result<(&'a str, DType)> {
+    match port.ty().spec().and_then(|spec| spec.dtype()) {
+        Some(dtype) if convert::supports(dtype) => Ok((port.name(), dtype)),
+        dtype => bail!(support::advise(&format!(
+            "{side} {:?} is of type {}, which the embedded device cannot compute",
+            port.name(),
+            dtype.map_or("unknown".into(), |dtype| dtype.to_string()),
+        ))),
+    }
 }

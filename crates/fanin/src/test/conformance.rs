@@ -11,7 +11,7 @@ use tokio::task::yield_now;
 
 use crate::{
     Device, ErrorKind, Executor, Graph, Outputs, Plan, Program, Request, Run, Spec, Tensor, Value,
-    bf16, f16, with_element,
+    with_element,
 };
 
 const DEVICE: &str = "subject";
@@ -345,7 +345,7 @@ impl<'a> Trial<'a> {
     }
 
     fn compare_tensor(&self, got: &Tensor, expected: &Tensor) -> anyhow::Result<()> {
-        let is_close = floats(got).zip(floats(expected)).is_some_and(|(got, expected)| {
+        let is_close = got.widened().zip(expected.widened()).is_some_and(|(got, expected)| {
             got.iter()
                 .zip(expected)
                 .all(|(got, expected)| (got - expected).abs() <= self.suite.tolerance)
@@ -354,11 +354,4 @@ impl<'a> Trial<'a> {
         ensure!(got == expected || is_alike && is_close, "expected {expected:?}, got {got:?}");
         Ok(())
     }
-}
-
-fn floats(tensor: &Tensor) -> Option<Vec<f64>> {
-    fn widen<T: crate::Element + Copy + Into<f64>>(tensor: &Tensor) -> Option<Vec<f64>> {
-        Some(tensor.as_slice::<T>().ok()?.iter().map(|&x| x.into()).collect())
-    }
-    [widen::<f32>, widen::<f64>, widen::<f16>, widen::<bf16>].iter().find_map(|widen| widen(tensor))
 }

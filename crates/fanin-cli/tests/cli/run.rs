@@ -1,59 +1,13 @@
-//! `fanin run`, as a user meets it.
+//! `fanin run`.
 
 use std::fs;
-use std::path::PathBuf;
 use std::process::Command;
 
-use fanin::{Spec, Tensor};
+use fanin::Spec;
 use fanin_onnx::test::ModelBuilder;
 use fanin_pipeline::npy;
-use tempfile::TempDir;
 
-const FANIN: &str = env!("CARGO_BIN_EXE_fanin");
-
-/// A folder with `add.onnx` and arrays for it.
-struct Folder(TempDir);
-
-impl Folder {
-    fn new() -> Self {
-        let folder = Self(TempDir::new().unwrap());
-        let vector = || Spec::i64().dim("n");
-        let model = ModelBuilder::new()
-            .input("a", vector())
-            .input("b", vector())
-            .operator("Add", ["a", "b"], "sum")
-            .operator("Less", ["a", "b"], "/less:0")
-            .output("sum", vector())
-            .output("/less:0", Spec::bool().dim("n"));
-        fs::write(folder.path("add.onnx"), model.to_bytes()).unwrap();
-
-        let (a, b) = (Tensor::from([1_i64, 5]), Tensor::from([2_i64, 2]));
-        npy::write(folder.path("a.npy"), &a).unwrap();
-        npy::write(folder.path("b.npy"), &b).unwrap();
-        npy::write(folder.path("float.npy"), &[1.0_f32, 2.0].into()).unwrap();
-        npy::write(folder.path("long.npy"), &[1_i64; 3].into()).unwrap();
-        npy::write(folder.path("huge.npy"), &[1, i64::MAX].into()).unwrap();
-        npy::write_archive(folder.path("a.npz"), [("a", &a)]).unwrap();
-        npy::write_archive(folder.path("both.npz"), [("b", &b), ("a", &a)]).unwrap();
-        npy::write_archive(folder.path("answers.npz"), [("a", &a), ("b", &b), ("sum", &a)])
-            .unwrap();
-        npy::write_archive(folder.path("empty.npz"), []).unwrap();
-        folder
-    }
-
-    fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
-    }
-
-    /// The exit code, stdout and stderr.
-    fn fanin(&self, arguments: &str) -> (i32, String, String) {
-        let mut command = Command::new(FANIN);
-        let output =
-            command.current_dir(&self.0).args(arguments.split_whitespace()).output().unwrap();
-        let text = |bytes| String::from_utf8(bytes).unwrap();
-        (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
-    }
-}
+use crate::support::{FANIN, Folder};
 
 #[test]
 fn inputs_come_from_arrays_archives_or_both() {
@@ -122,6 +76,32 @@ fn a_failed_load_or_run_exits_1_and_names_the_file_or_tensor() {
 }
 
 #[test]
+fn nan_in_an_output_is_a_warning() {
+    let folder = Folder::new();
+    let model = ModelBuilder::new().input("x", Spec::f32()).operator("Asin", ["x"], "y");
+    folder.save("nan.onnx", &model.output("y", Spec::f32()));
+    let (code, _, stderr) = folder.fanin("run nan.onnx --input x=float.npy");
+    assert!(code == 0 && stderr.contains(r#"output "y" holds NaN in 1 of 2"#), "{stderr}");
+}
+
+#[cfg(feature = "ort")]
+#[test]
+fn a_missing_or_wrong_library_is_named_and_the_embedded_device_needs_none() {
+    let folder = Folder::new();
+    let other_library = cfg!(all(target_os = "linux", target_env = "gnu")).then_some("libm.so.6");
+    for library in ["absent/libonnxruntime.so", "a.npy"].into_iter().chain(other_library) {
+        let run = |device| {
+            let arguments = format!("run add.onnx --inputs both.npz --device {device}");
+            folder.run(Command::new(FANIN).env("ORT_DYLIB_PATH", library), &arguments)
+        };
+        let (code, _, stderr) = run("ort");
+        assert!(code == 1 && stderr.contains("cannot load ONNX Runtime from"), "{stderr}");
+        assert!(stderr.contains(library), "{stderr}");
+        assert_eq!((run("embedded").0, run("embedded,ort").0), (0, 0));
+    }
+}
+
+#[test]
 fn bad_usage_exits_2() {
     let folder = Folder::new();
     for arguments in [
@@ -131,6 +111,10 @@ fn bad_usage_exits_2() {
         "run add.onnx --input a=",
         "run add.onnx --device tpu",
         "run add.onnx --output out.npy",
+        "run add.onnx --parts 0",
+        "run add.onnx --parts 2 --at sum",
+        "partition add.onnx --parts 2",
+        "partition add.onnx --out parts",
     ] {
         let (code, stdout, stderr) = folder.fanin(arguments);
         assert_eq!((code, stdout.as_str()), (2, ""), "{arguments}");

@@ -1,0 +1,73 @@
+//! The memory and threads of a model in parts, each in a process of its own. Linux only.
+
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, ensure};
+
+use super::parts::{CUTS, SHAPE};
+use super::{Engine, Tokens};
+use crate::measure::Bench;
+
+/// Each figure's name, its line in `/proc/self/status`, its unit, and what to divide by.
+const FIGURES: [(&str, &str, &str, f64); 3] = [
+    ("memory", "VmRSS:", "MiB", 1024.0),
+    ("peak", "VmHWM:", "MiB", 1024.0),
+    ("threads", "Threads:", "threads", 1.0),
+];
+
+pub(super) fn run(
+    bench: &mut Bench,
+    engine: &Engine,
+    precision: &str,
+    path: &Path,
+) -> anyhow::Result<()> {
+    let case = |figure| format!("{figure}-{}-{precision}", engine.name());
+    if !FIGURES.iter().any(|(figure, ..)| bench.wants_case(&case(figure))) {
+        return Ok(());
+    }
+    let measure = |&(name, parts): &(&'static str, usize)| {
+        let output = Command::new(std::env::current_exe()?)
+            .args(["model", "--json", "--engine", engine.name(), "--model"])
+            .arg(path)
+            .arg(format!("--footprint-of={parts}"))
+            .arg(format!("--threads={}", bench.threads))
+            .stderr(Stdio::inherit())
+            .output()?;
+        ensure!(output.status.success(), "the process for {name} failed");
+        let lines = serde_json::Deserializer::from_slice(&output.stdout).into_iter();
+        let median = |line: serde_json::Result<serde_json::Value>| {
+            line?["median"].as_f64().context("no figure")
+        };
+        Ok((name, lines.map(median).collect::<anyhow::Result<Vec<_>>>()?))
+    };
+    let wanted = CUTS.iter().filter(|(name, _)| bench.wants_contender(name));
+    let measured = wanted.map(measure).collect::<anyhow::Result<Vec<_>>>()?;
+    for (index, (figure, _, unit, _)) in FIGURES.iter().enumerate() {
+        let figures: Vec<_> = measured.iter().map(|(name, own)| (*name, own[index])).collect();
+        if bench.wants_case(&case(figure)) {
+            bench.record(&case(figure), unit, &figures)?;
+        }
+    }
+    Ok(())
+}
+
+/// The child's side: loads the model, runs it a few times, and reports on itself.
+pub(super) fn measure_here(
+    bench: &mut Bench,
+    engine: &Engine,
+    path: &Path,
+    parts: usize,
+) -> anyhow::Result<()> {
+    let (plan, tokens) = (engine.load(bench, path, parts)?, Tokens::new(SHAPE)?);
+    (0..10).try_for_each(|_| tokens.through(&plan, &bench.runtime).map(drop))?;
+    let status = std::fs::read_to_string("/proc/self/status")?;
+    for (figure, label, unit, scale) in FIGURES {
+        let number =
+            status.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next());
+        let number: f64 =
+            number.with_context(|| format!("the kernel reports no {label}"))?.parse()?;
+        bench.record(figure, unit, &[("self", number / scale)])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,142 @@
+//! `fanin check`.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, bail, ensure};
+use fanin::{DType, Dim, Port, Tensor, TensorMut, f16};
+use fanin_onnx::Model;
+
+use crate::arrays::{self, Arrays};
+use crate::placing::{self, DeviceKind};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The model to check.
+    #[arg(value_name = "MODEL.onnx")]
+    model: PathBuf,
+
+    #[command(flatten)]
+    arrays: Arrays,
+
+    /// The two devices to compare.
+    #[arg(
+        long = "device",
+        value_name = "DEVICE",
+        value_enum,
+        value_delimiter = ',',
+        default_value = "embedded,ort"
+    )]
+    devices: Vec<DeviceKind>,
+
+    /// How far two numbers may be apart, as a share of the second device's.
+    #[arg(long, default_value_t = 1e-3)]
+    rtol: f64,
+
+    /// How much further they may be apart [default: 1e-4, or 1e-2 for f16].
+    #[arg(long)]
+    atol: Option<f64>,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let &[first, second] = args.devices.as_slice() else {
+        bail!("--device takes two devices, as in embedded,ort")
+    };
+    ensure!(
+        args.rtol >= 0.0 && args.atol.is_none_or(|atol| atol >= 0.0),
+        "a tolerance must be zero or more"
+    );
+    let model = Model::read(&args.model)?;
+    let mut inputs = args.arrays.read(&model.graph(first.name())?)?;
+    if inputs.is_empty() {
+        inputs = model.signature().inputs().iter().map(made_up).collect::<anyhow::Result<_>>()?;
+        for (name, tensor) in &inputs {
+            eprintln!(
+                "note: input {name:?} is a made-up {tensor}; real inputs make a better check"
+            );
+        }
+    }
+
+    // Engines fuse operators only while nobody asks for the tensors between them, so both are run.
+    let outputs = compare(&args, &model, [first, second], &inputs).await?;
+    let exposed = model.with_intermediates()?;
+    let pair = format!("{} and {}", first.name(), second.name());
+    let count = exposed.signature().outputs().len();
+    match (compare(&args, &exposed, [first, second], &inputs).await?, outputs) {
+        (None, None) => crate::print([format!("{pair} agree on all {count} tensors")]),
+        (None, Some(output)) => {
+            bail!("{pair} part only where they fuse operators, at the output {output}")
+        }
+        (Some(tensor), None) => bail!("{pair} part at {tensor}\nThe model's outputs still agree."),
+        (Some(tensor), Some(_)) => bail!("{pair} part at {tensor}"),
+    }
+}
+
+/// The first output on which the devices disagree, and how.
+async fn compare(
+    args: &Args,
+    model: &Model,
+    devices: [DeviceKind; 2],
+    inputs: &[(String, Tensor)],
+) -> anyhow::Result<Option<String>> {
+    let run = async |kind: DeviceKind| {
+        let running = async {
+            let plan = placing::load(&model.graph(kind.name())?, &[kind]).await?;
+            anyhow::Ok(plan.run(arrays::request(inputs)).await?)
+        };
+        running.await.with_context(|| format!("on {}", kind.name()))
+    };
+    let (ours, theirs) = (run(devices[0]).await?, run(devices[1]).await?);
+    for name in model.signature().outputs().iter().map(Port::name) {
+        if let Some(difference) = difference(ours.tensor(name)?, theirs.tensor(name)?, args) {
+            let origin = model.producer(name).map(|operator| format!(", from {operator}"));
+            return Ok(Some(format!("{name:?}{}: {difference}", origin.unwrap_or_default())));
+        }
+    }
+    Ok(None)
+}
+
+fn difference(ours: &Tensor, theirs: &Tensor, args: &Args) -> Option<String> {
+    if (ours.dtype(), ours.shape()) != (theirs.dtype(), theirs.shape()) {
+        return Some(format!("{ours} against {theirs}"));
+    }
+    let atol = args.atol.unwrap_or(if ours.dtype() == DType::F16 { 1e-2 } else { 1e-4 });
+    let is_close = |a: f64, b: f64| {
+        a == b
+            || a.is_nan() && b.is_nan()
+            || b.is_finite() && (a - b).abs() <= atol + args.rtol * b.abs()
+    };
+    let floats = ours.widened().zip(theirs.widened());
+    fanin::with_element!(ours.dtype(), T => {
+        let (a, b) = (ours.as_slice::<T>().ok()?, theirs.as_slice::<T>().ok()?);
+        let differs = |&at: &usize| floats.as_ref().map_or(a[at] != b[at], |(a, b)| !is_close(a[at], b[at]));
+        let mut apart = (0..a.len()).filter(differs);
+        let (first, count) = (apart.next()?, 1 + apart.count());
+        Some(format!("{count} of {} elements differ; element {first} is {:?} against {:?}", a.len(), a[first], b[first]))
+    })
+}
+
+/// Floats spread over -1 to 1, and zeros and ones in turn for integers, which suit masks and indices.
+fn made_up(port: &Port) -> anyhow::Result<(String, Tensor)> {
+    let (name, spec) = (port.name(), port.ty().spec());
+    let known = spec.and_then(|spec| spec.dtype().zip(spec.dims()));
+    let (dtype, dims) = known
+        .with_context(|| format!("input {name:?} has no declared rank, so give it with --input"))?;
+    let extent = |(axis, dim): (usize, &Dim)| match dim {
+        Dim::Fixed(extent) => *extent,
+        _ if axis == 0 => 1,
+        _ => 32,
+    };
+    let mut tensor =
+        TensorMut::zeros(dtype, dims.iter().enumerate().map(extent).collect::<Vec<_>>())?;
+    let wave = |index: usize| (index as f32 * 12.9898).sin();
+    let bit = |index: usize| index.is_multiple_of(2);
+    macro_rules! fill {
+        ($($ty:ty = $value:expr),*) => {$(
+            let elements = tensor.as_mut_slice::<$ty>().unwrap_or_default();
+            elements.iter_mut().enumerate().for_each(|(index, element)| *element = $value(index).into());
+        )*};
+    }
+    fill!(f32 = wave, f64 = wave, f16 = |index| f16::from_f32(wave(index)));
+    fill!(i64 = bit, i32 = bit, i8 = bit, u8 = bit, bool = bit);
+    Ok((name.into(), tensor.freeze()))
+}

@@ -1,0 +1,81 @@
+//! The shared library and its environment, of which ONNX Runtime allows a process one each.
+
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::error::Error;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{anyhow, ensure};
+use ort::environment::{Environment, GlobalThreadPoolOptions};
+use ort::logging::LogLevel;
+use parking_lot::Mutex;
+
+use super::Ort;
+
+#[derive(Clone)]
+pub(super) struct Library {
+    pub(super) environment: Environment,
+    /// The size of the shared pool. `None` in the application's environment, where it is unknown.
+    pub(super) shared_threads: Option<usize>,
+}
+
+/// Never dropped, as ort cannot make a second environment.
+static LOADED: Mutex<Option<(PathBuf, Library)>> = Mutex::new(None);
+
+pub(super) fn open(options: &Ort, threads: usize) -> anyhow::Result<Library> {
+    if let Some(environment) = options.environment.clone() {
+        return Ok(Library { environment, shared_threads: None });
+    }
+    let mut loaded = LOADED.lock();
+    if let Some((first, library)) = &*loaded {
+        let asked = options.library.as_deref().map_or_else(|| first.clone(), resolve);
+        ensure!(
+            asked == *first,
+            "cannot load ONNX Runtime from {}: this process has loaded it from {}",
+            asked.display(),
+            first.display()
+        );
+        return Ok(library.clone());
+    }
+
+    let named = std::env::var_os("ORT_DYLIB_PATH").filter(|path| !path.is_empty());
+    let given = options.library.clone().or(named.map(PathBuf::from));
+    let path = given
+        .as_deref()
+        .map_or_else(|| format!("{DLL_PREFIX}onnxruntime{DLL_SUFFIX}").into(), resolve);
+    // Any other call into ort would panic if the library is missing.
+    let builder = ort::init_from(&path).map_err(|cause| {
+        let cause = match &cause {
+            ort::LoadDynamicError::Dlopen { error, .. } => {
+                error.source().unwrap_or(error).to_string()
+            }
+            other => other.to_string(),
+        };
+        let advice = if given.is_some() { "" } else { "; set ORT_DYLIB_PATH to the library" };
+        anyhow!("cannot load ONNX Runtime from {}: {cause}{advice}", path.display())
+    })?;
+    let pool =
+        GlobalThreadPoolOptions::default().with_inter_threads(1)?.with_intra_threads(threads)?;
+    let environment = builder
+        .with_name("fanin")
+        .with_telemetry(false)
+        .with_global_thread_pool(pool)
+        .with_logger(Arc::new(log))
+        .build()
+        .map_err(|cause| {
+            anyhow!("cannot start ONNX Runtime: {cause}; give yours to `Ort::environment`")
+        })?;
+    environment.set_log_level(LogLevel::Warning);
+    let library = Library { environment, shared_threads: Some(threads) };
+    Ok(loaded.insert((path, library)).1.clone())
+}
+
+/// A file that exists is meant as it stands. ort would look beside the executable first.
+fn resolve(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.into())
+}
+
+/// Errors also come back as results, so nothing here needs more than a debug event.
+fn log(level: LogLevel, _category: &str, _id: &str, _location: &str, message: &str) {
+    tracing::debug!(target: "onnxruntime", ?level, "{message}");
+}

@@ -1,0 +1,185 @@
+//! The ONNX device that uses ONNX Runtime.
+
+mod library;
+mod session;
+mod values;
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use fanin::{
+    Call, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Workers, async_trait,
+};
+use ort::environment::Environment;
+use ort::ep::ExecutionProviderDispatch;
+use ort::session::RunOptions;
+use session::Session;
+
+use crate::model::for_load;
+use crate::{Model, Support};
+
+/// Runs ONNX models with [ONNX Runtime](https://onnxruntime.ai) 1.22 or later, whose shared library
+/// it loads when the first model is. Telemetry is off.
+///
+/// Inputs are not copied, outputs whose shapes follow from the inputs' are written in place, and a
+/// cancelled call stops after the operator that it is in.
+///
+/// # Threads
+/// ONNX Runtime allows a process one shared pool of threads. The first device to load a model sizes it,
+/// and all sessions of devices with that many threads share it. A device with one thread needs none.
+/// Any other device gives each session threads of its own, which sleep between calls.
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Ort {
+    library: Option<PathBuf>,
+    environment: Option<Environment>,
+    threads: Option<usize>,
+    slots: Option<usize>,
+    memory: Option<u64>,
+    provider: Option<ExecutionProviderDispatch>,
+    allows_cpu_fallback: bool,
+    flushes_to_zero: bool,
+}
+
+impl Ort {
+    /// A device that computes on the CPU, on its share of the executor's thread budget, with the library
+    /// that `ORT_DYLIB_PATH` names or else the one on the system's search path.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Loads the library at `path`. A process can load only one.
+    pub fn library(mut self, path: impl Into<PathBuf>) -> Self {
+        self.library = Some(path.into());
+        self
+    }
+
+    /// Uses the application's own environment, as a process can have only one. Its shared threads, if
+    /// it has any, and its telemetry setting then hold.
+    pub fn environment(mut self, environment: Environment) -> Self {
+        self.environment = Some(environment);
+        self
+    }
+
+    /// Computes on exactly this many threads.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.threads = Some(threads);
+        self
+    }
+
+    /// Takes at most `slots` calls at once. The default is one, which has all the threads. A session
+    /// serves one call at a time, so more help only different models, or a node's
+    /// [copies](fanin::graph::NodeBuilder::copies).
+    pub fn slots(mut self, slots: usize) -> Self {
+        self.slots = Some(slots);
+        self
+    }
+
+    /// Refuses a model once the weights of those that are loaded would exceed `bytes`.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.memory = Some(bytes);
+        self
+    }
+
+    /// Runs on this execution provider, such as `ort::ep::CUDA::default()`. A model does not load if
+    /// the provider is missing or cannot run one of its operators.
+    pub fn provider(mut self, provider: impl Into<ExecutionProviderDispatch>) -> Self {
+        self.provider = Some(provider.into().error_on_failure());
+        self
+    }
+
+    /// Lets operators that the provider cannot run go to the CPU. The provider must still be there.
+    pub fn allow_cpu_fallback(mut self, allow: bool) -> Self {
+        self.allows_cpu_fallback = allow;
+        self
+    }
+
+    /// Treats subnormal numbers as zero, which makes a model that meets many of them far faster.
+    ///
+    /// No thread that runs Rust arithmetic may be in that mode, so each session then computes on
+    /// threads of its own, and inputs and outputs are copied.
+    pub fn flush_to_zero(mut self, flush: bool) -> Self {
+        self.flushes_to_zero = flush;
+        self
+    }
+}
+
+impl fmt::Debug for Ort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let provider = self.provider.as_ref().map_or("CPU", ExecutionProviderDispatch::name);
+        f.debug_struct("Ort").field("provider", &provider).finish_non_exhaustive()
+    }
+}
+
+/// It is taken to run everything, so list it last.
+impl Support for Ort {
+    fn refusals(&self, model: &Model) -> Vec<Option<String>> {
+        vec![None; model.proto().main().operators.len()]
+    }
+}
+
+#[async_trait]
+impl Device for Ort {
+    fn info(&self) -> DeviceInfo {
+        let info = DeviceInfo::new().shares_cpu().slots(self.slots.unwrap_or(1));
+        let info = self.threads.into_iter().fold(info, DeviceInfo::threads);
+        self.memory.into_iter().fold(info, DeviceInfo::memory)
+    }
+
+    async fn load(
+        &self,
+        program: &Program,
+        context: &LoadContext<'_>,
+    ) -> anyhow::Result<Arc<dyn Kernel>> {
+        let (options, threads) = (self.clone(), context.threads());
+        // First, so that a missing library is reported before a large model is read.
+        let opening =
+            tokio::task::spawn_blocking(move || Ok((library::open(&options, threads)?, options)));
+        let (library, options) = opening
+            .await
+            .unwrap_or_else(|panic| anyhow::Result::Err(anyhow::Error::from(panic)))?;
+        let model = for_load(program, context).await?;
+        let info = model.signature().clone().into();
+
+        let loading = tokio::task::spawn_blocking(move || {
+            // ONNX Runtime leaves the thread that makes its first session in that session's
+            // floating-point mode, so this one ends here.
+            let load = || Session::load(&model, &options, &library, threads);
+            let session = std::thread::scope(|scope| scope.spawn(load).join());
+            session
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                .map_err(|cause| model.error(&cause))
+        });
+        let session = Arc::new(loading.await??);
+        Ok(Arc::new(ModelKernel { session, info, workers: context.workers()? }))
+    }
+}
+
+struct ModelKernel {
+    session: Arc<Session>,
+    workers: Workers,
+    info: KernelInfo,
+}
+
+#[async_trait]
+impl Kernel for ModelKernel {
+    fn info(&self) -> &KernelInfo {
+        &self.info
+    }
+
+    async fn call(&self, call: Call) -> anyhow::Result<Reply> {
+        let (session, options) = (self.session.clone(), Arc::new(RunOptions::new()?));
+        let _stops = StopOnDrop(options.clone());
+        self.workers.run(call, move |call| session.run(call, &options)).await
+    }
+}
+
+/// The kernel's future is dropped when its run ends, which is the moment to stop the engine.
+struct StopOnDrop(Arc<RunOptions>);
+
+impl Drop for StopOnDrop {
+    fn drop(&mut self) {
+        _ = self.0.terminate();
+    }
+}

@@ -1,0 +1,161 @@
+//! Large weights stay on disk until a device loads them, so a model and its parts take little memory.
+
+use std::collections::HashMap;
+use std::fs::{File, Metadata};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, anyhow, ensure};
+
+use crate::proto::{self, Entry, Weight};
+
+/// Smaller weights are kept in memory, where shape inference can read them.
+const SMALLEST_LEFT: u64 = 1024;
+
+/// A weight's bytes in a file: the model's own, or one that it names.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    file: Arc<WeightFile>,
+    offset: u64,
+    pub(crate) len: u64,
+    pub(crate) is_external: bool,
+}
+
+/// Not held open, as some models have a file for each of thousands of weights.
+#[derive(Debug, PartialEq)]
+pub(crate) struct WeightFile {
+    path: PathBuf,
+    len: u64,
+    modified: Option<SystemTime>,
+}
+
+impl WeightFile {
+    pub(crate) fn new(path: PathBuf, metadata: &Metadata) -> Self {
+        Self { path, len: metadata.len(), modified: metadata.modified().ok() }
+    }
+}
+
+impl Stored {
+    pub(crate) fn reader(&self) -> anyhow::Result<impl Read> {
+        let path = &self.file.path;
+        let cannot_read = |cause| anyhow!("cannot read weights from {}: {cause}", path.display());
+        let mut file = File::open(path).map_err(cannot_read)?;
+        let is_same = WeightFile::new(path.clone(), &file.metadata()?) == *self.file;
+        ensure!(is_same, "{} has changed since the model was read", path.display());
+        file.seek(SeekFrom::Start(self.offset))?;
+        Ok(file.take(self.len))
+    }
+
+    pub(crate) fn read(&self) -> anyhow::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(self.len.try_into()?)?;
+        self.reader()?.read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+impl Weight {
+    /// Brings its bytes into the message, if they were left on disk.
+    pub(crate) fn inline(&mut self) -> anyhow::Result<()> {
+        if let Some(stored) = self.stored.take() {
+            self.raw_data = Some(stored.read()?.into());
+        }
+        Ok(())
+    }
+
+    /// Makes it say that its bytes are in the file `location`.
+    pub(crate) fn point_to(&mut self, location: &str, offset: u64, len: u64) {
+        let entry = |key: &str, value| Entry { key: key.into(), value, unknown: vec![] };
+        self.data_location = 1;
+        self.external_data = vec![
+            entry("location", location.into()),
+            entry("offset", offset.to_string()),
+            entry("length", len.to_string()),
+        ];
+    }
+}
+
+/// Replaces the large weights of `model` with references, and ends its use of `bytes`, which it was
+/// decoded from. Without `own`, as for a pipe, the weights that were in those bytes stay in memory.
+pub(crate) fn leave_on_disk(
+    model: &mut proto::Model,
+    path: &Path,
+    own: Option<WeightFile>,
+    bytes: &[u8],
+) -> anyhow::Result<()> {
+    let (own, mut files) = (own.map(Arc::new), HashMap::new());
+    for weight in model.weights_mut() {
+        if weight.data_location == 1 {
+            let stored = find_external(weight, path, &mut files)?;
+            let is_small = stored.len < SMALLEST_LEFT;
+            (weight.stored, weight.raw_data) = (Some(stored), None);
+            (weight.data_location, weight.external_data) = (0, Vec::new());
+            if is_small {
+                weight.inline()?;
+            }
+        } else if let Some(raw) = weight.raw_data.take() {
+            let (offset, len) =
+                (raw.as_ptr().addr().wrapping_sub(bytes.as_ptr().addr()), raw.len());
+            match own.clone().filter(|_| len as u64 >= SMALLEST_LEFT && offset < bytes.len()) {
+                Some(file) => {
+                    let (offset, len) = (offset as u64, len as u64);
+                    weight.stored = Some(Stored { file, offset, len, is_external: false });
+                }
+                None => weight.raw_data = Some(raw.to_vec().into()),
+            }
+        }
+    }
+    Ok(())
+}
+
+fn find_external(
+    weight: &Weight,
+    model: &Path,
+    files: &mut HashMap<String, Arc<WeightFile>>,
+) -> anyhow::Result<Stored> {
+    let name = &weight.name;
+    let entry =
+        |key| weight.external_data.iter().find(|entry| entry.key == key).map(|own| &own.value);
+    let number = |key| {
+        let parse = |text: &String| {
+            text.parse::<u64>()
+                .ok()
+                .with_context(|| format!("weight {name:?} has the {key} {text:?}"))
+        };
+        entry(key).map(parse).transpose()
+    };
+    let location = entry("location").with_context(|| format!("weight {name:?} names no file"))?;
+    if !files.contains_key(location) {
+        let path = resolve(model, location)?;
+        files.insert(location.clone(), Arc::new(WeightFile::new(path.clone(), &path.metadata()?)));
+    }
+    let (file, offset) = (files[location].clone(), number("offset")?.unwrap_or(0));
+    let len =
+        number("length")?.or(weight.declared_bytes()).unwrap_or(file.len.saturating_sub(offset));
+    ensure!(
+        offset.checked_add(len).is_some_and(|end| end <= file.len),
+        "weight {name:?} needs {len} bytes at offset {offset} of {location:?}, which has {}",
+        file.len
+    );
+    Ok(Stored { file, offset, len, is_external: true })
+}
+
+/// Finds `location` beside `model`.
+///
+/// With links followed, it must lie under the folder that the model seems to be in or the one that it
+/// really is in. That is ONNX Runtime's rule: it admits the Hugging Face cache, where both files are
+/// links, and keeps a model from reading any other file.
+fn resolve(model: &Path, location: &str) -> anyhow::Result<PathBuf> {
+    let folder_of =
+        |file: PathBuf| -> io::Result<_> { file.parent().unwrap_or(&file).canonicalize() };
+    let folders = [folder_of(std::path::absolute(model)?)?, folder_of(model.canonicalize()?)?];
+    let path = folders[0].join(location).canonicalize();
+    let path = path.map_err(|cause| anyhow!("cannot find its weights in {location:?}: {cause}"))?;
+    ensure!(
+        folders.iter().any(|folder| path.starts_with(folder)) && path.is_file(),
+        "its weights in {location:?} are not a file in the model's folder"
+    );
+    Ok(path)
+}

@@ -1,0 +1,9 @@
+//! Small models through the devices and the partitioner.
+
+mod embedded;
+mod files;
+mod onnxruntime;
+mod partition;
+mod random_models;
+mod repairs;
+mod support;
