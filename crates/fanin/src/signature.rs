@@ -121,6 +121,7 @@ impl<'a> Checker<'a> {
         }
     }
 
+    #[inline]
     fn check_names(
         &mut self,
         port: &'a Port,

@@ -107,7 +107,9 @@ impl Engine {
             _ => model.partition(&Strategy::parts(parts))?.on(["onnx"]).graph()?,
         };
         let executor = self.add_to(Executor::builder(), "onnx", bench.threads).build()?;
-        Ok(bench.runtime.block_on(executor.load(&graph))?)
+        // On a runtime that ends here, with the threads that it started for the load.
+        let loader = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        Ok(loader.block_on(executor.load(&graph))?)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker, ready};
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -142,10 +142,16 @@ impl Channel {
         cx: &mut Context<'_>,
         attempt: impl FnOnce(&mut State) -> Poll<T>,
     ) -> Poll<T> {
-        let budget = ready!(coop::poll_proceed(cx));
-        let output = ready!(self.poll(want, ticket, cx.waker(), attempt));
-        budget.made_progress();
-        Poll::Ready(output)
+        // A task that must wait anyway does not yield too: that would send its worker to the OS.
+        let mut must_yield = false;
+        let polled = self.poll(want, ticket, cx.waker(), |state| {
+            must_yield = !coop::has_budget_remaining();
+            if must_yield { Poll::Pending } else { attempt(state) }
+        });
+        if polled.is_ready() || must_yield {
+            _ = coop::poll_proceed(cx).map(|budget| budget.made_progress());
+        }
+        polled
     }
 
     #[inline]

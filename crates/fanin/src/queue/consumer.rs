@@ -42,7 +42,10 @@ impl Consumer {
     /// # Cancel safety
     /// If the future is dropped, no batch was taken.
     pub async fn recv(&self) -> Result<Option<Batch>> {
-        self.channel.wait(Want::Batch, take).await
+        // Not through the wait's result, where each layer would move it.
+        let mut batch = None;
+        self.channel.wait(Want::Batch, |state| state.take_into(&mut batch)).await?;
+        Ok(batch)
     }
 
     /// As [`Consumer::recv`], waiting at most `limit`.
@@ -81,12 +84,13 @@ impl Consumer {
     /// # Errors
     /// As [`Consumer::recv`].
     pub async fn front(&self) -> Result<Option<Front<'_>>> {
+        let mut batch = None;
         let lend = |state: &mut State| {
-            let taken = ready!(state.take());
-            state.lent += usize::from(matches!(taken, Ok(Some(_))));
-            Poll::Ready(taken)
+            let serial = ready!(state.take_into(&mut batch));
+            state.lent += usize::from(batch.is_some());
+            Poll::Ready(serial)
         };
-        let lent = self.channel.wait(Want::Batch, lend).await?;
+        let lent = self.channel.wait(Want::Batch, lend).await?.zip(batch);
         Ok(lent.map(|lent| Front { channel: &self.channel, lent: Some(lent) }))
     }
 
@@ -150,7 +154,8 @@ impl Consumer {
 
 #[inline]
 fn take(state: &mut State) -> Poll<Result<Option<Batch>>> {
-    state.take().map_ok(|taken| taken.map(|(_, batch)| batch))
+    let mut batch = None;
+    state.take_into(&mut batch).map_ok(|_| batch)
 }
 
 /// The results of [`Consumer::recv`]. If the queue stops, the cause is the last item.

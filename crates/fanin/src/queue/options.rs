@@ -1,10 +1,9 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::Batch;
 use crate::error::listing;
 use crate::signature::Checker;
-use crate::{Dim, Port, Spec};
+use crate::{Dim, Port, Spec, Tensor};
 
 /// The device whose factory every manager has.
 pub(super) const HOST: &str = "host";
@@ -83,7 +82,7 @@ impl QueueOptions {
     }
 
     #[inline]
-    pub(super) fn check(&self, batch: &Batch) -> Result<(), String> {
+    pub(super) fn check(&self, batch: &[Tensor]) -> Result<(), String> {
         let (expected, got) = (self.tensors.len(), batch.len());
         if expected != got {
             return Err(format!(

@@ -27,8 +27,65 @@ pub struct Producer {
     has_reserved: bool,
 }
 
-/// What is left to do for an accepted batch, outside the lock.
-type Accepted = Option<(Batch, Upload)>;
+/// A batch on its way in. It stays in one place until the queue takes it, as moving it is most of
+/// the cost of a push.
+struct Offer<'a> {
+    producer: &'a Producer,
+    /// `None` once it is in the queue.
+    batch: Option<Batch>,
+    /// To be started outside the lock.
+    upload: Option<Upload>,
+}
+
+impl<'a> Offer<'a> {
+    #[inline]
+    fn new(producer: &'a Producer, batch: impl Into<Batch>) -> Self {
+        Self { producer, batch: Some(batch.into()), upload: None }
+    }
+
+    #[inline]
+    fn check(&mut self) -> Result<(), PushError> {
+        let Producer { channel, key, .. } = self.producer;
+        let error = match channel.options.check(self.batch.as_deref().unwrap_or_default()) {
+            Ok(()) if key.is_some() => return Ok(()),
+            Ok(()) => self.producer.finished(),
+            Err(wrong) => error!(InvalidInput, "queue {:?}: {wrong}", channel.name),
+        };
+        self.conclude(Err(error))
+    }
+
+    /// Call it only if there is room or the queue has stopped.
+    #[inline]
+    fn make(&mut self, state: &mut State) -> Poll<Result<()>> {
+        if let Some(cause) = &state.stop {
+            return Poll::Ready(Err(cause.clone()));
+        }
+        match self.producer.channel.uploader {
+            Some(_) => self.prepare_upload(state),
+            None => _ = self.batch.take().map(|batch| state.accept(Content::Ready(batch))),
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn prepare_upload(&mut self, state: &mut State) {
+        let tensors = self.batch.as_deref().unwrap_or_default();
+        let shapes: Vec<_> = tensors.iter().map(Spec::from).collect();
+        let serial = state.accept(Content::Uploading(shapes.clone()));
+        state.uploads += 1;
+        self.upload = Some(Upload::new(&self.producer.channel.shared, serial, shapes));
+    }
+
+    #[inline]
+    fn conclude(&mut self, answer: Result<()>) -> Result<(), PushError> {
+        answer.map_err(|error| PushError { error, batch: self.batch.take() })?;
+        if let Some(uploader) = &self.producer.channel.uploader
+            && let Some((batch, upload)) = self.batch.take().zip(self.upload.take())
+        {
+            uploader.start(batch, upload);
+        }
+        Ok(())
+    }
+}
 
 impl Producer {
     pub(super) fn open(channel: &Link, name: Arc<str>) -> Result<Self> {
@@ -58,9 +115,10 @@ impl Producer {
     /// If the future is dropped, the batch was not added, and is dropped too. To keep it, use
     /// [`Producer::push_timeout`] or push a clone, which copies no elements.
     pub async fn push(&self, batch: impl Into<Batch>) -> Result<(), PushError> {
-        let mut batch = self.check(batch.into())?;
-        let offered = self.channel.wait(Want::Room, |state| self.offer(state, &mut batch)).await;
-        self.conclude(offered, batch)
+        let mut offer = Offer::new(self, batch);
+        offer.check()?;
+        let offered = self.channel.wait(Want::Room, |state| offer.make(state)).await;
+        offer.conclude(offered)
     }
 
     /// Adds `batch` if there is room now.
@@ -68,15 +126,16 @@ impl Producer {
     /// # Errors
     /// [`QueueFull`](ErrorKind::QueueFull), or as [`Producer::push`].
     pub fn try_push(&self, batch: impl Into<Batch>) -> Result<(), PushError> {
-        let mut batch = self.check(batch.into())?;
+        let mut offer = Offer::new(self, batch);
+        offer.check()?;
         let offered = self.channel.change(|state| {
             if state.line(Want::Room).ahead_of(None) < state.available(Want::Room) {
-                self.offer(state, &mut batch)
+                offer.make(state)
             } else {
                 Poll::Pending
             }
         });
-        self.conclude(self.or_full(offered), batch)
+        offer.conclude(self.or_full(offered))
     }
 
     /// As [`Producer::push`], waiting at most `limit` for room.
@@ -91,10 +150,11 @@ impl Producer {
         batch: impl Into<Batch>,
         limit: Duration,
     ) -> Result<(), PushError> {
-        let mut batch = self.check(batch.into())?;
-        let offering = self.channel.wait(Want::Room, |state| self.offer(state, &mut batch));
+        let mut offer = Offer::new(self, batch);
+        offer.check()?;
+        let offering = self.channel.wait(Want::Room, |state| offer.make(state));
         let offered = tokio::time::timeout(limit, offering).await;
-        self.conclude(offered.unwrap_or_else(|_| Err(self.channel.timed_out("room", limit))), batch)
+        offer.conclude(offered.unwrap_or_else(|_| Err(self.channel.timed_out("room", limit))))
     }
 
     /// As [`Producer::push`], for a loader's thread. It blocks, so never call it in async code.
@@ -114,9 +174,10 @@ impl Producer {
         batch: impl Into<Batch>,
         limit: Duration,
     ) -> Result<(), PushError> {
-        let mut batch = self.check(batch.into())?;
-        let offered = self.channel.block(Want::Room, limit, |state| self.offer(state, &mut batch));
-        self.conclude(offered.unwrap_or_else(|| Err(self.channel.timed_out("room", limit))), batch)
+        let mut offer = Offer::new(self, batch);
+        offer.check()?;
+        let offered = self.channel.block(Want::Room, limit, |state| offer.make(state));
+        offer.conclude(offered.unwrap_or_else(|| Err(self.channel.timed_out("room", limit))))
     }
 
     /// Stops the queue. Other producers are refused at once, and consumers get what was accepted and
@@ -145,45 +206,7 @@ impl Producer {
         self.channel.read(|state| state.stop.is_some())
     }
 
-    /// The batch is in an `Option` so that `offer` can take it and a refusal can return it.
-    #[inline]
-    fn check(&self, batch: Batch) -> Result<Option<Batch>, PushError> {
-        let queue = &self.channel.name;
-        let error = match self.channel.options.check(&batch) {
-            Ok(()) if self.key.is_some() => return Ok(Some(batch)),
-            Ok(()) => self.finished(),
-            Err(wrong) => error!(InvalidInput, "queue {queue:?}: {wrong}"),
-        };
-        Err(PushError { error, batch: Some(batch) })
-    }
-
-    /// Call it only if there is room or the queue has stopped.
-    #[inline]
-    fn offer(&self, state: &mut State, batch: &mut Option<Batch>) -> Poll<Result<Accepted>> {
-        if let Some(cause) = &state.stop {
-            return Poll::Ready(Err(cause.clone()));
-        }
-        let batch = batch.take().expect("an accepted batch is not offered again");
-        if self.channel.uploader.is_none() {
-            state.accept(Content::Ready(batch));
-            return Poll::Ready(Ok(None));
-        }
-        let shapes: Vec<_> = batch.iter().map(Spec::from).collect();
-        let serial = state.accept(Content::Uploading(shapes.clone()));
-        state.uploads += 1;
-        Poll::Ready(Ok(Some((batch, Upload::new(&self.channel.shared, serial, shapes)))))
-    }
-
-    #[inline]
-    fn conclude(&self, offered: Result<Accepted>, batch: Option<Batch>) -> Result<(), PushError> {
-        let accepted = offered.map_err(|error| PushError { error, batch })?;
-        if let Some((uploader, (batch, upload))) = self.channel.uploader.as_ref().zip(accepted) {
-            uploader.start(batch, upload);
-        }
-        Ok(())
-    }
-
-    fn or_full(&self, offered: Poll<Result<Accepted>>) -> Result<Accepted> {
+    fn or_full(&self, offered: Poll<Result<()>>) -> Result<()> {
         match offered {
             Poll::Ready(offered) => offered,
             Poll::Pending => Err(error!(QueueFull, "queue {:?} is full", self.channel.name)),
@@ -235,16 +258,18 @@ impl Sink<Batch> for Producer {
 
     fn start_send(self: Pin<&mut Self>, batch: Batch) -> Result<(), PushError> {
         let this = self.get_mut();
-        let mut batch = this.check(batch).inspect_err(|_| this.release_room())?;
         let reserved = usize::from(std::mem::take(&mut this.has_reserved));
+        let release = |state: &mut State| state.reserved -= reserved;
+        let mut offer = Offer::new(this, batch);
+        offer.check().inspect_err(|_| this.channel.change(release))?;
         let offered = this.channel.change(|state| {
-            state.reserved -= reserved;
+            release(state);
             match state.available(Want::Room) {
                 0 => Poll::Pending,
-                _ => this.offer(state, &mut batch),
+                _ => offer.make(state),
             }
         });
-        this.conclude(this.or_full(offered), batch)
+        offer.conclude(this.or_full(offered))
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Result<(), PushError>> {

@@ -121,13 +121,15 @@ impl State {
         serial
     }
 
-    /// The next batch, once it is uploaded. After the last, the end or why the queue stopped.
+    /// Moves the next batch to `place`, once it is uploaded. After the last, gives the end or why the
+    /// queue stopped.
     #[inline]
-    pub(super) fn take(&mut self) -> Poll<Result<Option<(Serial, Batch)>>> {
+    pub(super) fn take_into(&mut self, place: &mut Option<Batch>) -> Poll<Result<Option<Serial>>> {
         let uploaded = |entry: &mut Entry| !matches!(entry.content, Content::Uploading(_));
         match self.entries.pop_front_if(uploaded) {
             Some(Entry { serial, content: Content::Ready(batch) }) => {
-                Poll::Ready(Ok(Some((serial, batch))))
+                *place = Some(batch);
+                Poll::Ready(Ok(Some(serial)))
             }
             Some(Entry { content: Content::Failed(_, error), .. }) => Poll::Ready(Err(error)),
             _ => self.ending(),
