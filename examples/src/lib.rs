@@ -12,6 +12,12 @@ mod manual {
     #[doc = include_str!("../../docs/guide.md")]
     struct Guide;
 
+    #[doc = include_str!("../../docs/devices.md")]
+    struct Devices;
+
+    #[doc = include_str!("../../docs/onnx.md")]
+    struct Onnx;
+
     #[doc = include_str!("../../docs/pool.md")]
     struct Pool;
 
