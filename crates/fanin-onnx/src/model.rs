@@ -83,7 +83,7 @@ impl Model {
         self.proto().main().weight_bytes()
     }
 
-    /// The model as a program for an ONNX device, like [`file`].
+    /// The model as a program for an ONNX device, like [`file()`].
     pub fn program(&self) -> Program {
         Program::new(self.label(), Source::Read(self.clone()))
     }
