@@ -38,7 +38,8 @@ fn archive(path: PathBuf) -> Result<PathBuf, &'static str> {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (plan, inputs) = load(&args).await?;
     let outputs = plan.run(arrays::request(&inputs)).await?;
-    let outputs: Vec<(&str, &Tensor)> = (plan.graph().outputs())
+    let graph = plan.graph();
+    let outputs: Vec<(&str, &Tensor)> = (graph.outputs())
         .map(|name| Ok((name, outputs.tensor(name)?)))
         .collect::<fanin::Result<_>>()?;
 

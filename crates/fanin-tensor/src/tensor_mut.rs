@@ -114,6 +114,41 @@ impl TensorMut {
         Ok(())
     }
 
+    /// Sets every element to the only one of `value`.
+    ///
+    /// # Errors
+    /// If `value` is of another type, is not on the host, or does not have exactly one element.
+    pub fn fill(&mut self, value: &Tensor) -> Result<(), TensorError> {
+        with_element!(self.dtype(), T => {
+            let value = value.reshape([])?;
+            let value = &value.as_slice::<T>()?[0];
+            self.as_mut_slice::<T>()?.iter_mut().for_each(|element| element.clone_from(value));
+        });
+        Ok(())
+    }
+
+    /// Copies the rows of `source` to those from `first_row` on. Along every other axis it copies as
+    /// much as both tensors have, so it pads into a larger one and trims into a smaller one.
+    ///
+    /// # Errors
+    /// If the types or ranks differ, `source` is not on the host, or its rows do not fit.
+    pub fn paste(&mut self, first_row: usize, source: &Tensor) -> Result<(), TensorError> {
+        let (ours, theirs) = (self.shape().to_vec(), source.shape());
+        if ours.len() != theirs.len() {
+            return Err(Problem::WrongRank { expected: ours.len(), shape: theirs.to_vec() }.into());
+        }
+        let rows = first_row..first_row.saturating_add(theirs.first().copied().unwrap_or(0));
+        if ours.first().is_none_or(|&count| rows.end > count) {
+            return Err(Problem::NoSuchRows { rows, shape: ours }.into());
+        }
+        let width: usize = ours[1..].iter().product();
+        with_element!(self.dtype(), T => {
+            let target = &mut self.as_mut_slice::<T>()?[rows.start * width..rows.end * width];
+            copy_overlap(target, &ours[1..], source.as_slice()?, &theirs[1..]);
+        });
+        Ok(())
+    }
+
     /// Gives up the right to write, so that the tensor can be shared.
     pub fn freeze(self) -> Tensor {
         self.0
@@ -161,5 +196,17 @@ impl TensorMut {
             return Ok(store);
         }
         unreachable!("a TensorMut owns a store of its element type")
+    }
+}
+
+/// Each slice is a run of blocks of the shape beside it.
+fn copy_overlap<T: Clone>(target: &mut [T], ours: &[usize], source: &[T], theirs: &[usize]) {
+    let len = target.len().min(source.len());
+    if len == 0 || ours == theirs {
+        return target[..len].clone_from_slice(&source[..len]);
+    }
+    let blocks = target.chunks_mut(ours.iter().product());
+    for (target, source) in blocks.zip(source.chunks(theirs.iter().product())) {
+        copy_overlap(target, &ours[1..], source, &theirs[1..]);
     }
 }

@@ -123,3 +123,26 @@ fn specs_constrain_only_what_they_say() {
         assert!(!spec.overlaps(&Spec::from(&grid())), "{spec}");
     }
 }
+
+#[test]
+fn pasting_pads_and_trims_every_axis_but_the_first() {
+    let mut wide = TensorMut::zeros(DType::F32, [4, 3]).unwrap();
+    wide.fill(&Tensor::scalar(9.0_f32)).unwrap();
+    wide.paste(1, &grid()).unwrap();
+    let padded = [9.0, 9.0, 9.0, 0.0, 1.0, 9.0, 2.0, 3.0, 9.0, 4.0, 5.0, 9.0];
+    assert_eq!(wide.as_slice::<f32>().unwrap(), padded);
+
+    let mut cube = TensorMut::zeros(DType::F32, [1, 2, 3]).unwrap();
+    cube.paste(0, &grid().reshape([1, 3, 2]).unwrap()).unwrap();
+    assert_eq!(cube.as_slice::<f32>().unwrap(), [0.0, 1.0, 0.0, 2.0, 3.0, 0.0]);
+}
+
+#[test]
+fn what_does_not_fit_is_neither_pasted_nor_filled_in() {
+    let mut target = TensorMut::zeros(DType::F32, [3, 2]).unwrap();
+    assert!(target.paste(1, &grid()).is_err() && target.paste(usize::MAX, &grid()).is_err());
+    assert!(target.paste(0, &Tensor::from([1.0_f32])).is_err());
+    assert!(target.paste(0, &Tensor::new([1, 1], vec![1_i64]).unwrap()).is_err());
+    assert!(target.fill(&grid()).is_err() && target.fill(&Tensor::scalar(1_i64)).is_err());
+    assert_eq!(target.as_slice::<f32>().unwrap(), [0.0; 6]);
+}

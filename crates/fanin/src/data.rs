@@ -4,7 +4,7 @@ use std::any::{Any, TypeId, type_name};
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{MemorySpace, Spec, Tensor, TensorMut};
+use crate::{DType, MemorySpace, Spec, Tensor, TensorMut};
 
 /// A tensor or a shared Rust value, with its type erased. Cloning copies nothing.
 #[derive(Clone)]
@@ -15,6 +15,9 @@ enum Repr {
     Tensor(Tensor),
     Value(Arc<dyn AnyValue>),
 }
+
+/// Travels in place of a value that a request left out or a skipped node did not compute.
+struct Absent;
 
 trait AnyValue: Any + Send + Sync {
     fn rust_type(&self) -> RustType;
@@ -39,6 +42,24 @@ impl Data {
     #[inline]
     pub fn new<T: Send + Sync + 'static>(value: T) -> Self {
         Self(cast(value).map_or_else(|value: T| Repr::Value(Arc::new(value)), Repr::Tensor))
+    }
+
+    /// What a kernel returns for an [optional output](crate::Signature::optional_output) that it
+    /// leaves out.
+    pub fn absent() -> Self {
+        Self::new(Absent)
+    }
+
+    /// Whether this is [`Data::absent`].
+    pub fn is_absent(&self) -> bool {
+        self.get::<Absent>().is_some()
+    }
+
+    /// A tensor's elements, with the bytes of its strings. Nothing is known of a Rust value's.
+    pub(crate) fn size(&self) -> usize {
+        let Some(tensor) = self.get::<Tensor>() else { return 0 };
+        let strings = (tensor.dtype() == DType::Bytes).then(|| tensor.as_slice::<Vec<u8>>().ok());
+        tensor.len() + strings.flatten().into_iter().flatten().map(Vec::len).sum::<usize>()
     }
 
     /// The value, if it is a `T`. Tensors are of type [`Tensor`].

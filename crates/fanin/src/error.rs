@@ -34,6 +34,16 @@ pub enum ErrorKind {
     Cancelled,
     /// The run's deadline passed, or a wait on a queue timed out.
     DeadlineExceeded,
+    /// The run was refused or lost its place: a limit is reached, or a device is too busy to meet the
+    /// deadline.
+    Overloaded,
+    /// One attempt at a node took longer than its time-out.
+    AttemptTimedOut,
+    /// What a kernel returns for a passing fault after which the call is safe to repeat, such as a
+    /// refused connection.
+    Unavailable,
+    /// The output that was read is absent, because its node was skipped.
+    Skipped,
     /// The plan has been unloaded.
     Unloaded,
     /// The executor or the queue manager is shutting down, or has.
@@ -92,6 +102,13 @@ impl Error {
         self.0.kind
     }
 
+    /// Whether the same call may succeed later or elsewhere: the kind is `Unavailable`,
+    /// `AttemptTimedOut`, `DeviceLost` or `Overloaded`.
+    pub fn is_transient(&self) -> bool {
+        use ErrorKind::*;
+        matches!(self.kind(), Unavailable | AttemptTimedOut | DeviceLost | Overloaded)
+    }
+
     /// The node at fault, if there is one. If that node ran another graph, the outer one.
     pub fn node(&self) -> Option<&str> {
         self.node_path().next()
@@ -133,8 +150,9 @@ impl Error {
         Self(Arc::new(Inner { kind, message, cause, path: Vec::new(), run_id: None }))
     }
 
+    /// A [`Panicked`](ErrorKind::Panicked) error, from what `catch_unwind` caught.
     #[cold]
-    pub(crate) fn from_panic(payload: &(dyn Any + Send)) -> Self {
+    pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
         Self::new(ErrorKind::Panicked, JobError::from_panic(payload).to_string())
     }
 
@@ -158,6 +176,14 @@ impl Error {
 
     fn within(cause: &anyhow::Error) -> Option<&Self> {
         cause.chain().find_map(|link| link.downcast_ref())
+    }
+}
+
+/// What a run makes of a kernel's error: [`KernelFailed`](ErrorKind::KernelFailed), unless it holds
+/// an `Error` of its own.
+impl From<anyhow::Error> for Error {
+    fn from(cause: anyhow::Error) -> Self {
+        Self::from_cause(ErrorKind::KernelFailed, cause)
     }
 }
 

@@ -6,7 +6,7 @@ use crate::Data;
 ///
 /// It moves four times for each node, so it is not a `SmallVec`: the compiler builds one of those
 /// in memory and copies it whole, which stalls the CPU.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) enum InputList {
     #[default]
     Zero,

@@ -26,10 +26,11 @@
 //!
 //! # Features
 //! `test-util` adds the module `fanin::test`, with a mock device, a simulated accelerator and a
-//! conformance suite for devices.
+//! conformance suite for devices. `tower` makes a [`Plan`] a `tower::Service`.
 
 #![forbid(unsafe_code)]
 
+mod admission;
 mod call;
 mod data;
 mod device;
@@ -38,6 +39,7 @@ mod error;
 mod executor;
 pub mod graph;
 mod input_list;
+pub mod layer;
 mod outputs;
 mod plan;
 mod program;
@@ -45,6 +47,7 @@ pub mod queue;
 mod reply;
 mod request;
 mod run;
+mod sequence;
 mod signature;
 mod stream;
 #[cfg(feature = "test-util")]
@@ -58,6 +61,7 @@ pub use fanin_tensor::{
 };
 pub use tokio_util::sync::CancellationToken;
 
+pub use admission::{IfBusy, Limits, Priority};
 pub use call::Call;
 pub use data::{Data, RustType, Type};
 pub use device::{Device, DeviceInfo, Health, Host, Kernel, KernelInfo, LoadContext, Workers};
@@ -65,11 +69,14 @@ pub use error::{Error, ErrorKind, Result};
 pub use executor::{DeviceStatus, Executor, ExecutorBuilder, Gauges, Stuck, StuckRun};
 #[doc(inline)]
 pub use graph::{Graph, GraphBuilder, Inputs, Value};
+#[doc(inline)]
+pub use layer::{Batching, Retry};
 pub use outputs::Outputs;
-pub use plan::Plan;
+pub use plan::{Plan, Retired};
 pub use program::Program;
 pub use reply::Reply;
 pub use request::Request;
 pub use run::{Run, RunId};
+pub use sequence::Sequence;
 pub use signature::{Port, Signature};
 pub use stream::{IntoRequest, Runs};

@@ -28,6 +28,22 @@ impl Outputs {
         self.id
     }
 
+    /// The [version](crate::Plan::version) of the plan that computed all of these.
+    pub fn version(&self) -> u64 {
+        self.schedule.version
+    }
+
+    /// Whether `key` is here to be read: it was asked for, was not skipped, and has not been taken.
+    pub fn contains(&self, key: impl AnyKey) -> bool {
+        self.data(key).is_some_and(|data| !data.is_absent())
+    }
+
+    /// The value called `key`, whatever its type, and even if it is absent.
+    pub(crate) fn data(&self, key: impl AnyKey) -> Option<&Data> {
+        let value = self.schedule.names.resolve(&key.selector(), String::new).ok()?;
+        self.values[self.schedule.output_index(value)?].as_ref()
+    }
+
     /// The tensor called `key`.
     ///
     /// # Errors
@@ -39,7 +55,8 @@ impl Outputs {
     /// The tensor or Rust value called `key`.
     ///
     /// # Errors
-    /// If the run did not return it, it has been taken, or it is not a `T`.
+    /// If the run did not return it, it has been taken, or it is not a `T`. If it is absent, the
+    /// kind is [`Skipped`](crate::ErrorKind::Skipped).
     pub fn get<T: 'static>(&self, key: impl Key<T>) -> Result<&T> {
         self.find(&key).map(|(_, value)| value).map_err(|error| error.in_run(self.id))
     }
@@ -75,19 +92,22 @@ impl Outputs {
         let names = &self.schedule.names;
         let selector = key.selector();
         let value = names.resolve(&selector, || "the output that was read".into())?;
+        let name = || match &selector {
+            Selector::Name(name) => name,
+            Selector::Handle { .. } => names.of(value),
+        };
         let problem = |problem: fmt::Arguments<'_>| -> Error {
-            let name = match &selector {
-                Selector::Name(name) => name,
-                Selector::Handle { .. } => names.of(value),
-            };
-            error!(InvalidInput, "output {name:?}{problem}")
+            error!(InvalidInput, "output {:?}{problem}", name())
         };
         let index = self.schedule.output_index(value);
         let index = index.ok_or_else(|| problem(format_args!(" was not asked for")))?;
         let data = self.values[index].as_ref();
         let data = data.ok_or_else(|| problem(format_args!(" has been taken already")))?;
-        let wrong_type = || problem(format_args!(" is {}, not {}", data.ty(), Type::of::<T>()));
-        Ok((index, data.get().ok_or_else(wrong_type)?))
+        let unfit = || match data.is_absent() {
+            true => error!(Skipped, "output {:?} is absent: this run skipped it", name()),
+            false => problem(format_args!(" is {}, not {}", data.ty(), Type::of::<T>())),
+        };
+        Ok((index, data.get().ok_or_else(unfit)?))
     }
 }
 

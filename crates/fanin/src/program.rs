@@ -2,8 +2,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::device::host;
-use crate::{Call, Reply, Signature};
+use crate::device::{Subgraph, host};
+use crate::{Call, Graph, Reply, Signature};
 
 /// What a node does: a label, and a payload that its device understands. Cheap to clone.
 #[derive(Clone)]
@@ -53,6 +53,15 @@ impl Program {
         host::blocking(move |call| closure(call).map(Into::into))
     }
 
+    /// A whole graph, as one node whose inputs and outputs are the graph's.
+    ///
+    /// It is loaded with the outer graph, once for each such node, and each call is a
+    /// [nested run](Call::run).
+    pub fn graph(graph: &Graph) -> Self {
+        let label = format!("graph {:?}", graph.name());
+        Self::new(label, Subgraph(graph.clone())).with_default_device(host::ASYNC)
+    }
+
     /// Declares the inputs and outputs of a program that cannot say so itself, such as a closure.
     #[must_use]
     pub fn with_signature(mut self, signature: Signature) -> Self {
@@ -60,7 +69,7 @@ impl Program {
         self
     }
 
-    /// Makes its node take one call at a time, in the order in which the runs started, as a reader
+    /// Makes its node take one call at a time, in the order in which the runs were admitted, as a reader
     /// or a writer of a sequence must. A run that ends first gives up its place.
     #[must_use]
     pub fn in_order(mut self) -> Self {

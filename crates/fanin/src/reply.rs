@@ -70,3 +70,15 @@ impl<T: Into<Data>> FromIterator<T> for Reply {
         Self(Replied::Other(outputs.into_iter().map(Into::into).collect()))
     }
 }
+
+impl IntoIterator for Reply {
+    type Item = Data;
+    type IntoIter = std::vec::IntoIter<Data>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        match self.0 {
+            Replied::One(data) => vec![data].into_iter(),
+            Replied::Other(list) => list.into_iter(),
+        }
+    }
+}

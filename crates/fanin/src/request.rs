@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::graph::{AnyKey, Key, Selector};
-use crate::{CancellationToken, Data, RunId, Tensor, TensorMut};
+use crate::{CancellationToken, Data, IfBusy, Priority, RunId, Tensor, TensorMut};
 
 /// What one run is given and asked for. It is checked by [`Plan::run`](crate::Plan::run).
 ///
@@ -20,10 +20,11 @@ pub struct Request {
     pub(crate) buffers: Vec<(Selector<'static>, TensorMut)>,
     pub(crate) context: Vec<Data>,
     pub(crate) id: Option<RunId>,
-    pub(crate) token: Option<CancellationToken>,
-    pub(crate) has_two_tokens: bool,
+    pub(crate) tokens: Vec<CancellationToken>,
+    pub(crate) priority: Option<Priority>,
+    pub(crate) if_busy: Option<IfBusy>,
     pub(crate) leaves_on_device: bool,
-    deadline: Option<Instant>,
+    pub(crate) deadline: Option<Instant>,
     timeout: Option<Duration>,
 }
 
@@ -95,19 +96,35 @@ impl Request {
         self
     }
 
-    /// Fails the run this long after it starts. Of several deadlines and time-outs, the earliest counts.
+    /// Fails the run this long after `Plan::run`, waiting included. Of several deadlines and
+    /// time-outs, the earliest counts.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.timeout = self.timeout.into_iter().chain([timeout]).min();
         self
     }
 
-    /// Cancels the run when `token` is cancelled. The run never cancels `token`.
-    ///
-    /// A request takes one token, and fails if given two. To follow the application's as well, make
-    /// the request's with [`CancellationToken::child_token`].
+    /// Cancels the run when `token`, or any other that it is given, is cancelled. The run never cancels
+    /// `token`.
     pub fn cancel_on(mut self, token: CancellationToken) -> Self {
-        self.has_two_tokens |= self.token.replace(token).is_some();
+        self.tokens.push(token);
         self
+    }
+
+    /// Sets where the run stands at admission and in each device's queue.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.priority = Some(priority);
+        self
+    }
+
+    /// Sets what happens if the run cannot start at once. It queues by default.
+    pub fn if_busy(mut self, if_busy: IfBusy) -> Self {
+        self.if_busy = Some(if_busy);
+        self
+    }
+
+    /// Whether it names no value.
+    pub(crate) fn is_only_terms(&self) -> bool {
+        self.bindings.is_empty() && self.outputs.is_empty() && self.buffers.is_empty()
     }
 
     pub(crate) fn is_timed(&self) -> bool {

@@ -11,12 +11,22 @@ use crate::{Data, Dim, Tensor, Type};
 pub struct Port {
     pub(crate) name: Arc<str>,
     pub(crate) ty: Type,
+    pub(crate) is_optional: bool,
 }
 
 impl Port {
     /// A port that carries `ty`, usually a [`Spec`](crate::Spec).
     pub fn new(name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
-        Self { name: name.into(), ty: ty.into() }
+        Self { name: name.into(), ty: ty.into(), is_optional: false }
+    }
+
+    pub(crate) fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
+    /// Whether its value may be absent.
+    pub fn is_optional(&self) -> bool {
+        self.is_optional
     }
 
     /// The port's name.
@@ -32,11 +42,15 @@ impl Port {
     /// On a mismatch, gives the port's name, what was expected and what came.
     #[inline]
     pub(crate) fn check(&self, data: &Data) -> Result<(), String> {
-        if self.ty.admits(data) { Ok(()) } else { Err(self.mismatch(data)) }
+        let fits = self.ty.admits(data) || self.is_optional && data.is_absent();
+        if fits { Ok(()) } else { Err(self.mismatch(data)) }
     }
 
     #[cold]
     fn mismatch(&self, data: &Data) -> String {
+        if data.is_absent() {
+            return format!("{:?} is absent, but not declared optional", self.name);
+        }
         format!("{:?}: expected {}, got {}", self.name, self.ty, data.ty())
     }
 }
@@ -67,6 +81,10 @@ impl Signature {
         Self::default()
     }
 
+    pub(crate) fn from_ports(inputs: Vec<Port>, outputs: Vec<Port>) -> Self {
+        Self { inputs, outputs }
+    }
+
     /// Appends an input.
     pub fn input(mut self, name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
         self.inputs.push(Port::new(name, ty));
@@ -76,6 +94,19 @@ impl Signature {
     /// Appends an output.
     pub fn output(mut self, name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
         self.outputs.push(Port::new(name, ty));
+        self
+    }
+
+    /// Appends an input that the kernel can do without; see [`Call::has_input`](crate::Call::has_input).
+    /// A node that is wired by name may leave it unwired.
+    pub fn optional_input(mut self, name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
+        self.inputs.push(Port::new(name, ty).optional());
+        self
+    }
+
+    /// Appends an output for which the kernel may return [`Data::absent`].
+    pub fn optional_output(mut self, name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
+        self.outputs.push(Port::new(name, ty).optional());
         self
     }
 

@@ -7,7 +7,7 @@ use futures::stream::{FusedStream, FuturesOrdered, FuturesUnordered};
 use futures::{Stream, StreamExt};
 
 use crate::error::error;
-use crate::{Error, ErrorKind, Outputs, Plan, Request, Result, Run};
+use crate::{Error, ErrorKind, IfBusy, Outputs, Plan, Request, Result, Run};
 
 /// An item that [`Plan::stream`] takes: a [`Request`], or a `Result` of one.
 pub trait IntoRequest {
@@ -91,7 +91,11 @@ impl<S: Stream<Item: IntoRequest>> Runs<S> {
             && let Poll::Ready(next) = requests.poll_next_unpin(cx)
         {
             let item = match next.map(IntoRequest::into_request) {
-                Some(Ok(request)) => Either::Left(self.plan.run(request)),
+                Some(Ok(mut request)) => {
+                    // The stream bounds its own runs, so a full queue should only slow it down.
+                    request.if_busy.get_or_insert(IfBusy::Wait);
+                    Either::Left(self.plan.run(request))
+                }
                 Some(Err(error)) => Either::Right(ready(Err(error))),
                 None => return self.requests = None,
             };

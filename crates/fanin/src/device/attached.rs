@@ -1,5 +1,6 @@
 use std::num::NonZeroUsize;
 use std::panic::AssertUnwindSafe;
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -7,12 +8,16 @@ use std::{fmt, io};
 
 use fanin_pool::{Pool, SpinPolicy};
 use futures::FutureExt;
+use futures::future::{Either, select};
 use parking_lot::Mutex;
-use tokio::sync::{OnceCell, Semaphore};
+use tokio::sync::OnceCell;
+use tokio::time::Instant;
 
+use super::bookings::{Backlog, Bookings};
 use super::{Device, Health, Workers, host};
-use crate::Result;
+use crate::admission::{Bounds, Turnstile};
 use crate::error::error;
+use crate::{Priority, Result};
 
 /// A device, with what its executor keeps for it.
 pub(crate) struct Attached {
@@ -25,7 +30,8 @@ pub(crate) struct Attached {
     pub(crate) health: Health,
     pub(crate) memory_limit: Option<u64>,
     /// The one queue before the device, if it limits its calls.
-    pub(super) queue: Option<Arc<Semaphore>>,
+    pub(super) queue: Option<Turnstile>,
+    pub(super) bookings: Mutex<Bookings>,
     pub(super) load: Load,
     slots: Option<NonZeroUsize>,
     memory_used: AtomicU64,
@@ -71,7 +77,8 @@ impl Attached {
             device,
             threads,
             memory_limit: memory,
-            queue: slots.map(|slots| Arc::new(Semaphore::new(slots.get()))),
+            queue: slots.map(|slots| Turnstile::new(Bounds { running: slots.get(), queued: 0 })),
+            bookings: Mutex::default(),
             load: Load { clock, ..Load::default() },
             slots,
             memory_used: 0.into(),
@@ -113,8 +120,12 @@ impl Attached {
     }
 
     pub(crate) fn busy_slots(&self) -> usize {
-        let free = self.queue.as_ref().map_or(0, |queue| queue.available_permits());
-        self.slots.map_or(0, NonZeroUsize::get) - free
+        self.queue.as_ref().map_or(0, Turnstile::running)
+    }
+
+    pub(super) fn backlog(&self, lane: usize, priority: Priority, now: Instant) -> Backlog {
+        let Some(slots) = self.slots else { return Backlog::default() };
+        self.bookings.lock().ahead_of(lane, priority, slots.get(), now)
     }
 
     /// Calls that wait for the device or are in it.
@@ -132,6 +143,14 @@ impl Attached {
 
     pub(crate) fn memory_used(&self) -> u64 {
         self.memory_used.load(Relaxed)
+    }
+
+    /// The work is polled first, so that a device's own error for a call is the one reported.
+    pub(crate) async fn unless_lost<T>(&self, work: impl Future<Output = T>) -> Result<T> {
+        match select(pin!(work), pin!(self.health.lost())).await {
+            Either::Left((output, _)) => Ok(output),
+            Either::Right((fault, _)) => Err(fault),
+        }
     }
 
     /// Stops the device, unless an earlier call has. Its panic must not keep others from stopping.

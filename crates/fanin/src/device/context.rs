@@ -1,27 +1,31 @@
-use std::sync::Arc;
+use std::fmt;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
 use super::{Attached, Health, Reservation, Workers};
+use crate::engine::{Loaded, Loader};
 use crate::graph::{Node, Origin};
-use crate::{Data, Graph, Result};
+use crate::{Data, Graph, Limits, Plan, Result};
 
 /// Where a program is being loaded, and what the executor offers its device.
-#[derive(Debug)]
 pub struct LoadContext<'a> {
-    graph: &'a Graph,
+    loader: &'a Loader<'a>,
     node: &'a Node,
     device: &'a Attached,
     reserved: Mutex<Reservation>,
+    inner_plans: Mutex<Vec<Weak<Loaded>>>,
 }
 
 impl<'a> LoadContext<'a> {
-    pub(crate) fn new(graph: &'a Graph, node: &'a Node, device: &'a Arc<Attached>) -> Self {
-        Self { graph, node, device, reserved: Reservation::new(device).into() }
+    pub(crate) fn new(loader: &'a Loader<'a>, node: &'a Node, device: &'a Arc<Attached>) -> Self {
+        let reserved = Reservation::new(device).into();
+        Self { loader, node, device, reserved, inner_plans: Mutex::default() }
     }
 
-    pub(crate) fn into_reservation(self) -> Reservation {
-        self.reserved.into_inner()
+    /// What the device has claimed and loaded.
+    pub(crate) fn finish(self) -> (Reservation, Vec<Weak<Loaded>>) {
+        (self.reserved.into_inner(), self.inner_plans.into_inner())
     }
 
     /// The name of the node.
@@ -47,7 +51,7 @@ impl<'a> LoadContext<'a> {
         let by_position = inputs.get(index).filter(|input| input.port.is_none());
         let input = by_position
             .or_else(|| inputs.iter().find(|input| input.port.as_deref() == Some(port)))?;
-        match &self.graph.value(input.value).origin {
+        match &self.loader.graph.value(input.value).origin {
             Origin::Constant(data) => Some(data),
             Origin::Input | Origin::Node(_) => None,
         }
@@ -60,6 +64,19 @@ impl<'a> LoadContext<'a> {
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), with the figures, if they are not free.
     pub fn reserve_memory(&self, bytes: u64) -> Result<()> {
         self.reserved.lock().grow(bytes)
+    }
+
+    /// Loads another graph on the same executor, for the kernel to keep and run with
+    /// [`Call::run`](crate::Call::run). The outer plan is ready only while this one is, and its
+    /// unloading waits for this one's tasks.
+    ///
+    /// # Errors
+    /// As [`Executor::load`](crate::Executor::load).
+    pub async fn load_graph(&self, graph: &Graph) -> Result<Plan> {
+        let Loader { executor, family, .. } = self.loader;
+        let plan = Plan::load(executor, graph, Limits::new(), &family.trackers).await?;
+        self.inner_plans.lock().push(Arc::downgrade(&plan.current()));
+        Ok(plan)
     }
 
     /// The handle on which the device reports a fatal fault.
@@ -79,5 +96,14 @@ impl<'a> LoadContext<'a> {
     /// If the OS refuses a thread.
     pub fn workers(&self) -> std::io::Result<Workers> {
         self.device.workers()
+    }
+}
+
+impl fmt::Debug for LoadContext<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LoadContext")
+            .field("node", &self.node())
+            .field("device", &self.device())
+            .finish_non_exhaustive()
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Context as _;
 
+use super::Subgraph;
 use crate::{
     Call, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Workers, async_trait,
 };
@@ -13,7 +14,7 @@ pub(crate) const ASYNC: &str = "async";
 /// The built-in device for blocking closures.
 pub(crate) const BLOCKING: &str = "blocking";
 
-/// The device that runs closures.
+/// The device that runs closures, and graphs as nodes.
 ///
 /// Every executor has two: `"async"`, without a limit, and `"blocking"`, with a slot for each
 /// thread. Add your own to give some closures a limit, or threads, of their own:
@@ -50,6 +51,9 @@ impl Device for Host {
         program: &Program,
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
+        if let Some(Subgraph(graph)) = program.payload() {
+            return Ok(super::subgraph::kernel(context.load_graph(graph).await?));
+        }
         let Closure(make_kernel) = program.payload().with_context(|| {
             format!("device {:?} runs closures, not {}", context.device(), program.label())
         })?;

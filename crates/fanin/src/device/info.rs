@@ -25,8 +25,8 @@ impl DeviceInfo {
         Self::default()
     }
 
-    /// Takes at most `slots` calls at once. The rest wait in the executor, in order of arrival,
-    /// and leave the queue when their run is cancelled.
+    /// Takes at most `slots` calls at once. The rest wait in the executor, by priority and then
+    /// arrival, and leave the queue when their run is cancelled.
     pub fn slots(mut self, slots: usize) -> Self {
         self.slots = Some(slots);
         self

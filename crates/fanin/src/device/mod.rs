@@ -1,22 +1,28 @@
 //! The two traits that put a program on some hardware, engine or service.
 
 mod attached;
+mod bookings;
 mod context;
+mod costs;
+mod desk;
 mod health;
 pub(crate) mod host;
 mod info;
 mod slot;
+mod subgraph;
 mod workers;
 
 use std::sync::Arc;
 
 pub(crate) use attached::{Allotment, Attached, Reservation};
 pub use context::LoadContext;
+pub(crate) use desk::{Desk, Foresight, Size};
 pub use health::Health;
 pub use host::Host;
 pub(crate) use info::CpuClaim;
 pub use info::{DeviceInfo, KernelInfo};
 pub(crate) use slot::{Slot, SlotCell, SlotShare};
+pub(crate) use subgraph::Subgraph;
 pub use workers::Workers;
 
 use crate::{Call, DType, Program, Reply, TensorMut, async_trait};

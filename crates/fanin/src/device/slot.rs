@@ -2,39 +2,79 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::time::Instant;
 
-use super::Attached;
+use super::bookings::Booking;
+use super::{Attached, Desk, Foresight, Size};
+use crate::admission::Pass;
+use crate::{IfBusy, Priority};
 
 /// One call's claim on a device, from the moment that the device is chosen.
 pub(crate) struct Slot {
-    device: Arc<Attached>,
-    permit: Option<OwnedSemaphorePermit>,
+    desk: Arc<Desk>,
+    pass: Option<Pass>,
     /// Counts this call against one copy of its kernel.
     in_copy: Weak<()>,
+    booking: Option<u64>,
+    /// Read when the slot is dropped, which is when the work has really ended.
+    stopwatch: Option<(Size, Instant)>,
+    has_succeeded: bool,
 }
 
 impl Slot {
-    pub(crate) fn join(device: &Arc<Attached>) -> Self {
-        let load = &device.load;
+    pub(crate) fn join(desk: &Arc<Desk>) -> Self {
+        let load = &desk.device.load;
         load.outstanding.fetch_add(1, Relaxed);
         load.last_used.store(load.clock.fetch_add(1, Relaxed) + 1, Relaxed);
-        Self { device: device.clone(), permit: None, in_copy: Weak::new() }
+        let (desk, in_copy) = (desk.clone(), Weak::new());
+        Self { desk, pass: None, in_copy, booking: None, stopwatch: None, has_succeeded: false }
     }
 
-    /// Waits until the device has room.
-    pub(crate) async fn admit(&mut self) {
-        let Some(queue) = &self.device.queue else { return };
-        // This cannot jump the queue: a freed permit goes straight to the first waiter.
-        self.permit = match queue.clone().try_acquire_owned() {
-            Ok(permit) => Some(permit),
-            Err(_) => queue.clone().acquire_owned().await.ok(),
-        };
+    pub(crate) fn desk(&self) -> &Desk {
+        &self.desk
+    }
+
+    pub(crate) fn is_at(&self, desk: &Arc<Desk>) -> bool {
+        Arc::ptr_eq(&self.desk, desk)
+    }
+
+    /// Lets later calls know that this one is ahead of them.
+    pub(crate) fn book(&mut self, size: usize, priority: Priority, may_share: bool) {
+        let (lane, cost) = (self.desk.lane_id(), self.desk.typical(size, may_share));
+        let booking = Booking::Waiting { lane, priority, cost };
+        self.desk.device.bookings.lock().put(&mut self.booking, booking);
+    }
+
+    /// Waits until the device has room, and returns whether there was none at first. `None` if the
+    /// device is lost.
+    pub(crate) async fn admit(&mut self, priority: Priority) -> Option<bool> {
+        let Desk { device, lane, .. } = &*self.desk;
+        let mut has_waited = false;
+        if let Some(queue) = device.queue.as_ref().filter(|_| self.pass.is_none()) {
+            self.pass = queue.try_enter(lane);
+            if self.pass.is_none() {
+                let ticket = queue.join(lane, priority, IfBusy::Wait, None);
+                let ticket = ticket.expect("a device's queue is never closed, and has no bound");
+                self.pass = Some(Pass::Ticket(ticket.clone()));
+                device.unless_lost(ticket.decided()).await.ok()?;
+                has_waited = true;
+            }
+        }
+        self.desk.is_healthy().then_some(has_waited)
+    }
+
+    pub(crate) fn start_timing(&mut self, size: Size) {
+        let now = Instant::now();
+        self.stopwatch = Some((size, now));
+        if self.desk.foresight == Foresight::Refuses {
+            let until = now + self.desk.typical(size.call, false);
+            self.desk.device.bookings.lock().put(&mut self.booking, Booking::Running { until });
+        }
     }
 
     /// Counts the call, and shares the slot through `cell`, which is reused if it is free.
     pub(crate) fn begin(mut self, copy: &Arc<()>, cell: &mut Option<SlotCell>) -> [SlotShare; 2] {
-        self.device.load.calls.fetch_add(1, Relaxed);
+        self.desk.device.load.calls.fetch_add(1, Relaxed);
         self.in_copy = Arc::downgrade(copy);
         cell.take_if(|cell| Arc::strong_count(cell) > 1);
         let cell = cell.get_or_insert_default();
@@ -45,9 +85,19 @@ impl Slot {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        // Before the permit goes, so that the next call finds this copy free.
+        let Desk { device, lane, .. } = &*self.desk;
+        if let Some((size, started)) = self.stopwatch {
+            self.desk.record(size, started, self.has_succeeded);
+        }
+        if let Some(booking) = self.booking {
+            device.bookings.lock().cancel(booking);
+        }
         self.in_copy = Weak::new();
-        self.device.load.outstanding.fetch_sub(1, Relaxed);
+        device.load.outstanding.fetch_sub(1, Relaxed);
+        // Last, so that the next call finds this copy free and this cost known.
+        if let Some((queue, pass)) = device.queue.as_ref().zip(self.pass.take()) {
+            queue.leave(lane, pass);
+        }
     }
 }
 
@@ -62,6 +112,18 @@ pub(crate) struct Shared {
 /// Half of a slot. The kernel's future has one and its `Call` the other, as either may go first: a
 /// closure can drop its call and work on, and a thread can outlast a dropped future.
 pub(crate) struct SlotShare(SlotCell);
+
+impl SlotShare {
+    pub(crate) fn note_success(&self) {
+        self.0.lock().slot.iter_mut().for_each(|slot| slot.has_succeeded = true);
+    }
+
+    /// The device, if others have to wait for this slot.
+    pub(crate) fn limited_device(&self) -> Option<Arc<Attached>> {
+        let shared = self.0.lock();
+        Some(&shared.slot.as_ref()?.desk.device).filter(|device| device.queue.is_some()).cloned()
+    }
+}
 
 impl Drop for SlotShare {
     fn drop(&mut self) {

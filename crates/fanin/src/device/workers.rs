@@ -7,6 +7,7 @@ use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Span;
 
+use crate::engine::InsideNode;
 use crate::{Call, Error, Reply};
 
 /// The threads on which a device does its blocking work, from
@@ -47,6 +48,7 @@ impl Workers {
             if call.is_cancelled() {
                 return Err(Error::cancelled().into());
             }
+            let _inside = InsideNode::of(call.lease().plan.executor.id());
             catch_unwind(AssertUnwindSafe(|| work(&mut call)))
                 .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
         };

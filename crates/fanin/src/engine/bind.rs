@@ -10,25 +10,19 @@ use crate::graph::{Origin, ValueId};
 use crate::signature::Checker;
 use crate::{Data, Error, Request, Result, Spec, TensorMut, Type};
 
-type Bindings = SmallVec<[(ValueId, Data); 2]>;
+pub(super) type Bindings = SmallVec<[(ValueId, Data); 2]>;
 type Ids = SmallVec<[ValueId; 8]>;
 
 pub(super) struct Bound {
     pub(super) schedule: Arc<Schedule>,
-    /// Sorted by value. With the constants, they cover the schedule's sources.
+    /// With the constants, they cover the schedule's sources.
     pub(super) values: Bindings,
     pub(super) buffers: Vec<(ValueId, TensorMut)>,
 }
 
 /// Moves the bindings and buffers out of `request`.
 pub(super) fn bind(plan: &Loaded, request: &mut Request) -> Result<Bound> {
-    if request.has_two_tokens {
-        return Err(error!(
-            InvalidInput,
-            "`cancel_on` was called twice; give it a child token instead"
-        ));
-    }
-    let names = plan.graph.names();
+    let names = &plan.names;
     let mut values = Bindings::with_capacity(request.bindings.len());
     for (selector, data) in request.bindings.drain(..) {
         let value =
@@ -64,12 +58,17 @@ pub(super) fn bind(plan: &Loaded, request: &mut Request) -> Result<Bound> {
         plan.schedules.get(&plan.graph, &plan.wiring, &outputs, &supplied)
     };
 
-    let is_missing = |source: &ValueId| {
+    let is_unbound = |source: &ValueId| {
         matches!(plan.graph.value(*source).origin, Origin::Input)
             && values.binary_search_by_key(source, |&(value, _)| value).is_err()
     };
-    if schedule.sources.iter().any(is_missing) {
-        return Err(missing(plan, schedule.sources.iter().copied().filter(is_missing).collect()));
+    if schedule.sources.iter().any(is_unbound) {
+        let unbound = schedule.sources.iter().copied().filter(is_unbound);
+        let (absent, required): (Vec<_>, _) = unbound.partition(|&id| plan.ports[id].is_optional);
+        if !required.is_empty() {
+            return Err(missing(plan, required));
+        }
+        values.extend(absent.into_iter().map(|value| (value, Data::absent())));
     }
     Ok(Bound { schedule, values, buffers })
 }

@@ -1,22 +1,30 @@
 //! One run: its terms, its first error, and its end.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use fanin_pool::CarriedSpan;
-use futures::future::select;
+use futures::future::{select, select_all};
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
+use super::forecast::Forecast;
+use super::load::Kernels;
+use super::lobby::Lobby;
+use super::nesting::Lineage;
 use super::state::State;
 use super::{Activity, Loaded, Schedule, wait};
-use crate::graph::ValueId;
+use crate::admission::Pass;
+use crate::graph::{NodeId, ValueId};
 use crate::outputs::OutputList;
-use crate::{CancellationToken, Data, Error, ErrorKind, Outputs, Result, RunId, TensorMut};
+use crate::{
+    CancellationToken, Data, Error, ErrorKind, Outputs, Priority, Result, RunId, TensorMut,
+};
 
 type Answer = oneshot::Sender<Result<Outputs>>;
 
@@ -25,13 +33,20 @@ pub(crate) struct Lease {
     pub(crate) id: RunId,
     pub(crate) plan: Arc<Loaded>,
     pub(crate) deadline: Option<Instant>,
+    pub(crate) priority: Priority,
     pub(crate) context: Vec<Data>,
     pub(super) schedule: Arc<Schedule>,
     /// The run's span, or the caller's if fanin's are filtered out.
     pub(super) span: Option<CarriedSpan>,
     pub(super) has_node_spans: bool,
-    /// `None` only while the lease is dropped.
+    /// A lease has one of these two until it is dropped.
     state: Option<Box<State>>,
+    pub(super) lobby: Option<Box<Lobby>>,
+    /// `None` for a run that shares its parent's admission.
+    pub(super) pass: Option<Pass>,
+    pub(super) lineage: Option<Box<Lineage>>,
+    forecast: Option<Box<Forecast>>,
+    is_sequence: bool,
     /// The run's place in its pool's list.
     seat: usize,
     /// Read for every node, because reading the token takes a lock.
@@ -46,11 +61,12 @@ pub(crate) struct Lease {
 
 pub(super) struct Results {
     /// Taken by the first error.
-    answer: Option<Answer>,
+    pub(super) answer: Option<Answer>,
+    pub(super) has_abandoned_work: bool,
     pub(super) outputs: OutputList,
     /// The caller's buffers that no kernel has taken.
     pub(super) buffers: Vec<(ValueId, TensorMut)>,
-    /// Dropping it ends the task of `watch_stragglers`.
+    /// Dropping it ends the task of `watch`.
     watcher: Option<oneshot::Sender<()>>,
 }
 
@@ -69,65 +85,116 @@ pub(super) struct Terms {
     pub(super) buffers: Vec<(ValueId, TensorMut)>,
     pub(super) context: Vec<Data>,
     pub(super) deadline: Option<Instant>,
+    pub(super) priority: Priority,
     /// A child of the caller's token, to use in place of the state's own.
     pub(super) token: Option<CancellationToken>,
     pub(super) span: Option<CarriedSpan>,
     pub(super) has_node_spans: bool,
     pub(super) leaves_on_device: bool,
+    pub(super) pass: Option<Pass>,
+    pub(super) lineage: Option<Box<Lineage>>,
+    pub(super) forecast: Option<Box<Forecast>>,
+    pub(super) is_sequence: bool,
 }
 
 impl Lease {
     #[inline]
-    pub(super) fn new(plan: Arc<Loaded>, mut state: Box<State>, seat: usize, terms: Terms) -> Self {
-        let Terms {
-            id,
-            schedule,
-            answer,
-            buffers,
-            context,
-            deadline,
-            token,
-            span,
-            has_node_spans,
-            leaves_on_device,
-        } = terms;
-        let token_is_shared = token.map(|token| state.token = token).is_some().into();
-        let outputs = schedule.outputs().iter().map(|_| None).collect();
-        let results = Mutex::new(Results { answer: Some(answer), outputs, buffers, watcher: None });
-        let (state, failed) = (Some(state), false.into());
+    pub(super) fn new(
+        plan: Arc<Loaded>,
+        mut state: Option<Box<State>>,
+        lobby: Option<Box<Lobby>>,
+        seat: usize,
+        terms: Terms,
+    ) -> Self {
+        let token_is_shared = terms.token.is_some().into();
+        if let Some((state, token)) = state.as_mut().zip(terms.token) {
+            state.token = token;
+        }
+        let results = Mutex::new(Results {
+            answer: Some(terms.answer),
+            has_abandoned_work: false,
+            outputs: terms.schedule.outputs().iter().map(|_| None).collect(),
+            buffers: terms.buffers,
+            watcher: None,
+        });
         Self {
-            id,
+            id: terms.id,
             plan,
-            deadline,
-            context,
-            schedule,
-            span,
-            has_node_spans,
+            deadline: terms.deadline,
+            priority: terms.priority,
+            context: terms.context,
+            schedule: terms.schedule,
+            span: terms.span,
+            has_node_spans: terms.has_node_spans,
             state,
+            lobby,
+            pass: terms.pass,
+            lineage: terms.lineage,
+            forecast: terms.forecast,
+            is_sequence: terms.is_sequence,
             seat,
-            failed,
+            failed: false.into(),
             token_is_shared,
-            leaves_on_device,
+            leaves_on_device: terms.leaves_on_device,
             lane: OnceLock::new(),
             results,
         }
     }
 
     #[inline]
+    fn state_if_started(&self) -> Option<&State> {
+        self.state.as_deref().or_else(|| self.lobby.as_ref()?.state.get().map(|state| &**state))
+    }
+
+    #[inline]
     pub(crate) fn state(&self) -> &State {
-        self.state.as_deref().expect("a lease has its state until it is dropped")
+        self.state_if_started().expect("a run with work has a state")
+    }
+
+    pub(crate) fn token(&self) -> &CancellationToken {
+        self.lobby.as_ref().map_or_else(|| &self.state().token, |lobby| &lobby.token)
+    }
+
+    pub(crate) fn runtime(&self) -> &Handle {
+        self.lobby.as_ref().map_or_else(|| &self.state().runtime, |lobby| &lobby.runtime)
+    }
+
+    pub(super) fn is_sequence(&self) -> bool {
+        self.is_sequence
+    }
+
+    /// What lets a sequence go on with `plan` after it has been unloaded.
+    pub(super) fn kernels_of(&self, plan: &Arc<Loaded>) -> Option<&Arc<Kernels>> {
+        let is_own = self.is_sequence && Arc::ptr_eq(&self.plan, plan);
+        Some(&self.lobby.as_ref().filter(|_| is_own)?.kernels)
     }
 
     pub(super) fn lane(&self) -> Option<usize> {
-        let deal = || *self.lane.get_or_init(|| self.plan.next_lane.fetch_add(1, Relaxed));
-        self.plan.executor.placement.is_static.then(deal)
+        let inherited = || self.lineage.as_ref()?.parent.lane();
+        let deal = || inherited().unwrap_or_else(|| self.plan.next_lane.fetch_add(1, Relaxed));
+        self.plan.executor.placement.is_static.then(|| *self.lane.get_or_init(deal))
+    }
+
+    pub(super) fn may_be_refused(&self) -> bool {
+        self.forecast.as_ref().is_some_and(|forecast| forecast.may_refuse)
+    }
+
+    /// Of the run's inputs, if its plan is measured.
+    pub(crate) fn size(&self) -> usize {
+        self.forecast.as_ref().map_or(0, |forecast| forecast.size)
+    }
+
+    /// The least that the nodes after `node` will take.
+    pub(crate) fn tail(&self, node: NodeId) -> Duration {
+        self.forecast.as_ref().map_or(Duration::ZERO, |forecast| forecast.tail(node))
     }
 
     /// The names of the nodes that are doing `activity`.
     pub(crate) fn nodes(&self, activity: Activity) -> impl Iterator<Item = &Arc<str>> {
+        let state = self.state_if_started();
         let nodes = self.plan.graph.nodes().iter().enumerate();
         nodes
-            .filter(move |&(id, _)| self.state().mailbox(id).activity() == activity)
+            .filter(move |&(id, _)| state.is_some_and(|own| own.mailbox(id).activity() == activity))
             .map(|(_, node)| &node.name)
     }
 
@@ -148,13 +215,17 @@ impl Lease {
     /// The second half of `fail`. The token goes first, so a caller who has heard finds it fired.
     pub(crate) fn announce(&self, answer: Option<Answer>, error: Error) {
         if let Some(answer) = answer {
-            self.state().token.cancel();
+            self.token().cancel();
+            if let Some(Pass::Ticket(ticket)) = &self.pass {
+                self.plan.executor.admission.withdraw(&self.plan.family.lane, ticket);
+            }
+            self.lineage.iter().for_each(|lineage| lineage.parent.note_abandoned_work());
             _ = answer.send(Err(error.in_run(self.id)));
         }
     }
 
     #[inline]
-    pub(super) fn has_failed(&self) -> bool {
+    pub(crate) fn has_failed(&self) -> bool {
         self.failed.load(Acquire)
     }
 
@@ -170,12 +241,12 @@ impl Lease {
         if self.has_failed() {
             return true;
         }
-        let _clock = self.deadline.map(|_| self.state().runtime.enter());
+        let _clock = self.deadline.map(|_| self.runtime().enter());
         self.has_ended()
     }
 
     fn notice_end(&self) -> bool {
-        if self.token_is_shared.load(Relaxed) && self.state().token.is_cancelled() {
+        if self.token_is_shared.load(Relaxed) && self.token().is_cancelled() {
             self.interrupt(Interruption::Cancelled);
         } else if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             self.interrupt(Interruption::Expired);
@@ -187,39 +258,69 @@ impl Lease {
 
     #[cold]
     pub(crate) fn interrupt(&self, cause: Interruption) {
+        // A parent that expires cancels its children, who have the same deadline.
+        let has_expired = || self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
         self.fail(match cause {
-            Interruption::Cancelled => Error::cancelled(),
-            Interruption::Expired => {
+            Interruption::Cancelled if self.lineage.is_none() || !has_expired() => {
+                Error::cancelled()
+            }
+            Interruption::RuntimeStopped => Error::runtime_stopped(),
+            _ if self.is_queued() => {
+                let message = "the run's deadline passed while it waited for admission";
+                Error::new(ErrorKind::DeadlineExceeded, message)
+            }
+            _ => {
                 let error = Error::new(ErrorKind::DeadlineExceeded, "the run's deadline passed");
                 let slow = self.nodes(Activity::Calling).chain(self.nodes(Activity::Queued)).next();
                 slow.into_iter().fold(error, Error::at_node)
             }
-            Interruption::RuntimeStopped => Error::runtime_stopped(),
         });
     }
 
-    /// Watches the deadline and the token for a call that outlives its reply, as no node does.
+    /// Takes all but the first of `tokens`, of which the run's own is a child.
+    #[inline]
+    pub(super) fn watch_other_tokens(self: &Arc<Self>, tokens: &mut Vec<CancellationToken>) {
+        if tokens.len() > 1 {
+            self.watch(tokens.split_off(1));
+        }
+    }
+
+    /// Watches the deadline and the token as no node does: for a call that outlives its reply, or
+    /// because `others` cancel the run too.
     #[cold]
-    pub(super) fn watch_stragglers(self: &Arc<Self>) {
+    pub(super) fn watch(self: &Arc<Self>, others: Vec<CancellationToken>) {
         let (watcher, run_is_over) = oneshot::channel();
         match &mut self.results.lock().watcher {
             Some(_) => return,
             none => *none = Some(watcher),
         }
-        let (lease, token, deadline) =
-            (Arc::downgrade(self), self.state().token.clone(), self.deadline);
-        self.state().spawn_for_run(async move {
-            select(run_is_over, pin!(wait::ending(&token, deadline))).await;
+        let (lease, token, deadline) = (Arc::downgrade(self), self.token().clone(), self.deadline);
+        let is_any_cancelled =
+            |others: &[CancellationToken]| others.iter().any(CancellationToken::is_cancelled);
+        if is_any_cancelled(&others) {
+            token.cancel();
+        }
+        let task = async move {
+            let endings = others.iter().chain([&token]);
+            let endings = endings.map(|token| Box::pin(wait::ending(token, deadline)));
+            select(run_is_over, select_all(endings)).await;
             if let Some(lease) = lease.upgrade() {
+                if is_any_cancelled(&others) {
+                    token.cancel();
+                }
                 lease.has_ended();
             }
-        });
+        };
+        match &self.state {
+            Some(state) => state.spawn_for_run(task),
+            None => drop(self.runtime().spawn(task)),
+        }
     }
 
     pub(crate) fn share_token(&self) -> &CancellationToken {
         // Relaxed: the sharer's own later drop or wake-up orders this before any reader that counts.
         self.token_is_shared.store(true, Relaxed);
-        &self.state().token
+        self.token()
     }
 
     /// Leaves the state with nothing of this run, and returns the result if one is still owed.
@@ -229,10 +330,13 @@ impl Lease {
         results.watcher = None;
         let (outputs, buffers) =
             (std::mem::take(&mut results.outputs), std::mem::take(&mut results.buffers));
-        let result = is_owed.then(|| self.collect(outputs, buffers));
+        // A queued run that is owed an answer but has no state has lost its task.
+        let collect = || self.state.as_ref().map(|_| self.collect(outputs, buffers));
+        let result = is_owed.then(collect);
+        let result = result.map(|result| result.unwrap_or_else(|| Err(Error::runtime_stopped())));
         drop((std::mem::take(&mut self.context), self.span.take()));
 
-        let state = self.state.as_mut()?;
+        let Some(state) = &mut self.state else { return result };
         if !matches!(result, Some(Ok(_))) {
             state.clear_mailboxes();
         }
@@ -248,14 +352,19 @@ impl Drop for Lease {
         // A result that comes after the deadline or the cancellation does not count.
         self.has_ended_from_any_thread();
         let answer = self.results.get_mut().answer.take();
+        if let Some(lobby) = &mut self.lobby {
+            self.state = lobby.state.take();
+        }
 
         // This drops users' values, on whichever thread ends the run, so their panics stop here.
         let cleared = catch_unwind(AssertUnwindSafe(|| self.clear(answer.is_some())));
         let state = self.state.take().filter(|_| cleared.is_ok());
         let result = cleared.unwrap_or_else(|payload| Some(Err(Error::from_panic(&*payload))));
 
-        // The state goes back before the caller hears.
+        // All that the run held goes back before the caller hears.
         self.plan.states.take_back(state, self.seat);
+        self.plan.leave(self.pass.take());
+        (self.lobby, self.lineage) = (None, None);
         if let Some((answer, result)) = answer.zip(result) {
             let result = result.map_err(|error| error.in_run(self.id));
             _ = catch_unwind(AssertUnwindSafe(|| drop(answer.send(result))));

@@ -1,44 +1,72 @@
-//! Loads a graph's programs on their devices.
+//! A loaded graph, and how it is made.
 
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Weak};
 
 use futures::FutureExt;
 use smallvec::SmallVec;
+use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::dispatch::{Instance, Replica, Replicas};
-use super::schedule::Schedules;
-use super::state_pool::StatePool;
+use super::dispatch::Replicas;
+use super::place::{self, Placing};
+use super::schedule::{Edition, Schedules};
+use super::state_pool::{Closed, StatePool};
 use super::turn::Lines;
 use super::wire::{Wiring, wire};
-use crate::device::Attached;
-use crate::error::{error, listing};
-use crate::executor::{ASYNC_DEVICE, Placement, Shared};
-use crate::graph::{Node, Origin, ValueId};
-use crate::{
-    DType, Error, ErrorKind, Graph, Kernel, LoadContext, Port, Result, Signature, TensorError,
-    TensorMut,
-};
+use crate::admission::{Bounds, Lane, Pass};
+use crate::device::Desk;
+use crate::executor::Shared;
+use crate::graph::{Names, NodeId, Origin, ValueId};
+use crate::{DType, Error, Graph, Kernel, Port, Result, Signature, TensorError, TensorMut};
 
 /// Indices into the executor's devices.
-type Devices = SmallVec<[usize; 2]>;
+pub(super) type Devices = SmallVec<[usize; 2]>;
 
-/// What a `Plan` points to.
+/// What all versions of a plan share.
+pub(crate) struct Family {
+    pub(super) lane: Arc<Lane>,
+    /// Its share of each device's queue.
+    pub(super) device_lanes: Vec<Arc<Lane>>,
+    /// Its own, and then those of the plans that it is a part of.
+    pub(crate) trackers: Vec<TaskTracker>,
+}
+
+impl Family {
+    pub(crate) fn new(executor: &Shared, bounds: Bounds, outer: &[TaskTracker]) -> Self {
+        let own = TaskTracker::new();
+        own.close();
+        Self {
+            lane: Lane::new(bounds).into(),
+            device_lanes: executor.devices.iter().map(|_| Lane::unbounded().into()).collect(),
+            trackers: [own].into_iter().chain(outer.iter().cloned()).collect(),
+        }
+    }
+}
+
+/// One version of a plan.
 // Aligned, to keep the reference count, which every run writes, off the lines that every node reads.
 #[repr(align(128))]
 pub(crate) struct Loaded {
     // First, so that the kernels are dropped before the devices.
     pub(crate) states: StatePool,
     pub(crate) graph: Graph,
+    /// The graph's, and those of the versions before it.
+    pub(crate) names: Arc<Names>,
+    pub(crate) version: u64,
+    pub(crate) family: Arc<Family>,
     pub(super) wiring: Vec<Wiring>,
     /// Each value's name and type, as narrow as its kernel's signature makes it.
     pub(crate) ports: Vec<Port>,
     pub(super) schedules: Schedules,
     pub(crate) executor: Arc<Shared>,
     /// For each node, where it is loaded.
-    devices: Vec<Devices>,
+    pub(super) desks: Vec<Vec<Arc<Desk>>>,
+    /// Whether its calls are timed.
+    pub(super) is_measured: bool,
+    /// The plans that its nodes' kernels run.
+    inner_plans: Vec<(NodeId, Weak<Loaded>)>,
     /// For each value, the devices that read it and then those that write it.
     users: Vec<Devices>,
     pub(super) lines: Lines,
@@ -48,14 +76,18 @@ pub(crate) struct Loaded {
 /// Only an open pool and its states hold these, so unloading frees them.
 pub(super) struct Kernels {
     pub(super) placed: Vec<Placed>,
+    pub(super) executor: usize,
     /// The plan's and the executor's (invariant 4). Last, so that they outlive the kernels.
-    pub(super) _tracked: [TaskTrackerToken; 2],
+    pub(super) _tracked: Vec<TaskTrackerToken>,
 }
 
 pub(super) enum Target {
-    /// An async closure on the built-in device, with no queue, order, replica or memory to mind.
+    /// An async closure on the built-in device, with no queue, order, replica, guard or cost to mind.
     Direct(Arc<dyn Kernel>),
     Replicas(Box<Replicas>),
+    /// The outermost layer.
+    Layered(Arc<dyn Kernel>),
+    Merge,
 }
 
 /// A node's kernels.
@@ -79,154 +111,123 @@ impl Loaded {
             .map_or_else(|| self.executor.buffers.zeros(dtype, shape), Ok)
     }
 
+    /// The graph's outputs, under their own names.
+    pub(crate) fn outputs(&self) -> Vec<Port> {
+        let outputs = self.graph.outputs().zip(self.graph.output_ids());
+        outputs
+            .map(|(name, value)| Port { name: name.into(), ..self.ports[value].clone() })
+            .collect()
+    }
+
+    pub(crate) fn is_constant(&self, node: NodeId, input: usize) -> bool {
+        let value = self.wiring[node].value_at(input);
+        value.is_some_and(|value| matches!(self.graph.value(value).origin, Origin::Constant(_)))
+    }
+
+    #[inline]
+    pub(super) fn leave(&self, pass: Option<Pass>) {
+        pass.into_iter().for_each(|pass| self.executor.admission.leave(&self.family.lane, pass));
+    }
+
+    pub(crate) fn check_open(&self) -> Result<()> {
+        self.states.check_open(&self.graph)?;
+        let is_closed = self.executor.admission.is_closed();
+        if is_closed { Err(Closed::ShuttingDown.error(&self.graph)) } else { Ok(()) }
+    }
+
     /// The fault of a node whose every device is lost.
     pub(crate) fn fault(&self) -> Option<Error> {
-        self.devices.iter().zip(self.graph.nodes()).find_map(|(devices, node)| {
-            let faults = devices.iter().map(|&device| self.executor.devices[device].health.fault());
-            Some(faults.reduce(|first, next| next.and(first))??.at_node(&node.name))
+        let own = self.desks.iter().enumerate().filter_map(|(node, desks)| {
+            let faults = desks.iter().map(|desk| desk.device.health.fault());
+            Some((node, faults.reduce(|first, next| next.and(first))??))
+        });
+        let inner = self.inner_plans.iter();
+        let inner = inner.filter_map(|(node, plan)| Some((*node, plan.upgrade()?.fault()?)));
+        own.chain(inner).next().map(|(node, fault)| fault.at_node(&self.graph.node(node).name))
+    }
+}
+
+/// A load in progress.
+pub(crate) struct Loader<'a> {
+    pub(crate) executor: &'a Arc<Shared>,
+    pub(crate) graph: &'a Graph,
+    pub(crate) family: &'a Arc<Family>,
+}
+
+impl Loader<'_> {
+    /// Loads the version that follows `previous`.
+    pub(crate) async fn load(&self, previous: Option<&Loaded>) -> Result<Loaded> {
+        let Self { executor, graph, family } = *self;
+        // Before any model is read, so that a misspelt device fails fast.
+        let devices = graph.nodes().iter().map(|node| {
+            place::find_devices(executor, node).map_err(|error| error.at_node(&node.name))
+        });
+        let mut devices: Vec<_> = devices.collect::<Result<_>>()?;
+
+        let is_measured =
+            executor.refuses_early || graph.nodes().iter().any(|node| node.layers.is_some());
+        let mut ports: Vec<Port> = graph.values().iter().map(|value| value.port.clone()).collect();
+        let (mut wiring, mut kernels) = (Vec::new(), Vec::new());
+        let (mut desks, mut inner_plans) = (Vec::new(), Vec::new());
+        for (id, (node, devices)) in graph.nodes().iter().zip(&mut devices).enumerate() {
+            let loading = async {
+                let placing = Placing::load(self, node, devices, is_measured).await?;
+                let wired = wire(node, placing.signature(), &mut ports)?;
+                desks.push(placing.desks());
+                inner_plans.extend(placing.inner_plans.iter().map(|plan| (id, plan.clone())));
+                kernels.push(placing.finish(self, node, &wired, &ports)?);
+                wiring.push(wired);
+                Ok(())
+            };
+            let loaded = AssertUnwindSafe(loading).catch_unwind().await;
+            loaded
+                .unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
+                .map_err(|error| error.at_node(&node.name))?;
+            tokio::task::coop::consume_budget().await;
+        }
+
+        let (names, version) = match previous {
+            Some(previous) => {
+                (graph.names().succeeding(&previous.names).into(), previous.version + 1)
+            }
+            None => (graph.names().clone(), 1),
+        };
+        let edition = Edition { names: Arc::clone(&names), version, fuse: executor.fuse_chains };
+        Ok(Loaded {
+            states: StatePool::new(kernels, executor, &family.trackers),
+            schedules: Schedules::new(graph, &wiring, edition),
+            graph: graph.clone(),
+            names,
+            version,
+            family: family.clone(),
+            users: users(graph, devices.iter().map(|found| &found.all)),
+            wiring,
+            ports,
+            executor: executor.clone(),
+            desks,
+            is_measured,
+            inner_plans,
+            lines: Lines::new(graph),
+            next_lane: 0.into(),
         })
     }
 }
 
-pub(crate) async fn load(executor: &Arc<Shared>, graph: &Graph) -> Result<Loaded> {
-    // Before any model is read, so that a misspelt device fails fast.
-    let devices = graph
-        .nodes()
-        .iter()
-        .map(|node| find_devices(executor, node).map_err(|error| error.at_node(&node.name)));
-    let mut devices: Vec<_> = devices.collect::<Result<_>>()?;
-
-    let mut ports: Vec<Port> = graph.values().iter().map(|value| value.port.clone()).collect();
-    let mut wiring = Vec::with_capacity(devices.len());
-    let mut kernels = Vec::with_capacity(devices.len());
-    for (node, devices) in graph.nodes().iter().zip(&mut devices) {
-        let loading = async {
-            let placed = place(executor, graph, node, devices).await?;
-            wiring.push(wire(node, placed.signature.as_deref(), &mut ports)?);
-            kernels.push(placed);
-            Ok(())
-        };
-        let loaded = AssertUnwindSafe(loading).catch_unwind().await;
-        loaded
-            .unwrap_or_else(|payload| Err(Error::from_panic(&*payload)))
-            .map_err(|error| error.at_node(&node.name))?;
-        tokio::task::coop::consume_budget().await;
-    }
-
-    Ok(Loaded {
-        states: StatePool::new(kernels, executor),
-        schedules: Schedules::new(graph, &wiring, executor.fuse_chains),
-        graph: graph.clone(),
-        users: users(graph, &devices),
-        wiring,
-        ports,
-        executor: executor.clone(),
-        devices,
-        lines: Lines::new(graph),
-        next_lane: 0.into(),
-    })
-}
-
-fn find_devices(executor: &Shared, node: &Node) -> Result<Devices> {
-    let known = || listing(executor.devices.iter().map(|device| &*device.name));
-    let default = node.program.default_device().filter(|_| node.devices.is_empty());
-    let mut found = Devices::new();
-    for name in node.devices.iter().map(|name| &**name).chain(default) {
-        let is_named = |&index: &usize| {
-            let device = &executor.devices[index];
-            *device.group == *name || *device.name == *name
-        };
-        let named: Devices = (0..executor.devices.len()).filter(is_named).collect();
-        if named.is_empty() {
-            return Err(error!(
-                UnknownDevice,
-                "there is no device {name:?} (devices: {})",
-                known()
-            ));
-        }
-        add_new(&mut found, &named);
-    }
-    if found.is_empty() {
-        return Err(error!(UnknownDevice, "no device was chosen with `on` (devices: {})", known()));
-    }
-    Ok(found)
-}
-
-/// Loads `node` on those of `devices` that are not lost, and drops the others from the list.
-async fn place(
-    executor: &Shared,
-    graph: &Graph,
-    node: &Node,
-    devices: &mut Devices,
-) -> Result<Placed> {
-    let mut fault = None;
-    devices.retain(|&mut device| {
-        executor.devices[device].health.fault().map(|own| fault = Some(own)).is_none()
-    });
-    let mut replicas = Vec::with_capacity(devices.len());
-    for &device in &*devices {
-        replicas
-            .push(load_replica(graph, node, &executor.devices[device], executor.placement).await?);
-    }
-    let Some(first) = replicas.first() else { return Err(fault.expect("a node has a device")) };
-
-    let kernel = &first.copies[0].kernel;
-    let signature = kernel.info().signature();
-    let differs = |replica: &&Replica| {
-        replica.copies.iter().any(|copy| copy.kernel.info().signature() != signature)
-    };
-    if let Some(other) = replicas[1..].iter().find(differs) {
-        let (first, other) = (&first.device.name, &other.device.name);
-        return Err(error!(
-            LoadFailed,
-            "devices {first:?} and {other:?} disagree on its signature"
-        ));
-    }
-    let signature = signature.cloned().map(Box::new);
-    let target = match devices[..] {
-        [ASYNC_DEVICE] if !node.program.is_in_order() => Target::Direct(kernel.clone()),
-        _ => Target::Replicas(Box::new(Replicas::new(replicas))),
-    };
-    Ok(Placed { target, signature })
-}
-
-async fn load_replica(
-    graph: &Graph,
-    node: &Node,
-    device: &Arc<Attached>,
-    placement: Placement,
-) -> Result<Replica> {
-    let mut copies = Vec::with_capacity(node.copies);
-    for _ in 0..node.copies {
-        let context = LoadContext::new(graph, node, device);
-        let kernel = device.device.load(&node.program, &context).await;
-        let kernel = kernel.map_err(|cause| Error::from_cause(ErrorKind::LoadFailed, cause))?;
-        copies.push(Instance {
-            kernel,
-            calls: Arc::default(),
-            _memory: context.into_reservation(),
-        });
-    }
-    let info = copies[0].kernel.info();
-    let own = info.space.clone().filter(|_| placement.keeps_resident);
-    let peers = if placement.copies_peer_to_peer { info.peers.clone() } else { Vec::new() };
-    Ok(Replica { device: device.clone(), own, peers, copies, turn: 0.into() })
-}
-
-fn users(graph: &Graph, devices: &[Devices]) -> Vec<Devices> {
+fn users<'a>(graph: &Graph, devices: impl Iterator<Item = &'a Devices>) -> Vec<Devices> {
+    let devices: Vec<_> = devices.collect();
     let mut users = vec![Devices::new(); graph.values().len()];
-    for (node, devices) in graph.nodes().iter().zip(devices) {
+    for (node, devices) in graph.nodes().iter().zip(&devices) {
         node.inputs.iter().for_each(|input| add_new(&mut users[input.value], devices));
     }
     for (value, users) in graph.values().iter().zip(&mut users) {
         if let Origin::Node(node) = value.origin {
-            add_new(users, &devices[node]);
+            add_new(users, devices[node]);
         }
     }
     users
 }
 
-fn add_new(devices: &mut Devices, more: &[usize]) {
+pub(super) fn add_new(devices: &mut Devices, more: &[usize]) {
     for device in more {
         if !devices.contains(device) {
             devices.push(*device);

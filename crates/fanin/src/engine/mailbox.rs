@@ -1,7 +1,7 @@
 //! What a state keeps for each node.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
@@ -17,7 +17,9 @@ pub(crate) struct Mailbox {
     /// Kept from run to run, to spare an allocation.
     pub(super) slot_cell: Mutex<Option<SlotCell>>,
     // These publish no memory, so they need no ordering.
-    pub(super) is_queued: AtomicBool,
+    pub(super) queued: AtomicU32,
+    /// Under layers a node has several calls at once. `has_call` spares other nodes the counting.
+    pub(crate) layered_calls: AtomicU32,
     pub(super) awaits_kernel: AtomicBool,
     has_call: AtomicBool,
 }
@@ -50,6 +52,22 @@ impl Drop for Raised<'_> {
     }
 }
 
+/// As `Raised`, for a count.
+pub(super) struct Counted<'a>(&'a AtomicU32);
+
+impl<'a> Counted<'a> {
+    pub(super) fn new(count: &'a AtomicU32) -> Self {
+        count.fetch_add(1, Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Counted<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Relaxed);
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Activity {
     Idle,
@@ -74,10 +92,14 @@ impl Mailbox {
         self.has_call.load(Relaxed)
     }
 
+    pub(super) fn has_layered_calls(&self) -> bool {
+        self.layered_calls.load(Relaxed) > 0
+    }
+
     pub(super) fn activity(&self) -> Activity {
-        if self.is_queued.load(Relaxed) {
+        if self.queued.load(Relaxed) > 0 {
             Activity::Queued
-        } else if self.has_call() || self.awaits_kernel.load(Relaxed) {
+        } else if self.has_call() || self.has_layered_calls() || self.awaits_kernel.load(Relaxed) {
             Activity::Calling
         } else {
             Activity::Idle

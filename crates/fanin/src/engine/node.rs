@@ -2,7 +2,7 @@
 //!
 //! A node with nothing to wait for runs in plain functions, on the stack. In an `async fn` the same
 //! steps would touch a few hundred bytes of a task that is cold in the cache. Only a node that has
-//! its own span, an added device, an input to download or a pending kernel goes on to `wait`.
+//! its own span, an added device, a guard, an input to download or a pending kernel goes on to `wait`.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,7 +18,7 @@ use super::load::{Kernels, Placed, Target};
 use super::route::Next;
 use super::state::Sentinel;
 use super::wait::{self, Stage};
-use super::{Lease, step};
+use super::{InsideNode, Lease, step};
 use crate::graph::NodeId;
 use crate::input_list::InputList;
 use crate::{Call, Error, Result};
@@ -46,8 +46,9 @@ pub(super) async fn serve(
     // Boxed, so that a task that never waits stays small.
     let mut waiting: Option<ReusableBoxFuture<'_, Option<Turn>>> = None;
     let mut is_waiting = false;
-    let kernels = &kernels.placed[..];
+    let (executor, kernels) = (kernels.executor, &kernels.placed[..]);
     let serving = poll_fn(move |cx| {
+        let _inside = InsideNode::of(executor);
         loop {
             let turn = match &mut waiting {
                 Some(rest) if is_waiting => ready!(rest.poll(cx)),

@@ -2,7 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::MutexGuard;
+
 use super::Lease;
+use super::lease::Results;
 use crate::error::error;
 use crate::graph::{NodeId, ValueId};
 use crate::outputs::OutputList;
@@ -15,7 +18,35 @@ impl Lease {
     }
 
     pub(super) fn set_output(&self, index: usize, data: Data) {
-        self.results.lock().outputs[index] = Some(data);
+        let mut results = self.results.lock();
+        results.outputs[index] = Some(data);
+        if results.has_abandoned_work {
+            self.answer_if_complete(results);
+        }
+    }
+
+    /// Lets the run answer once it has its outputs, though work that nobody waits for still holds it.
+    #[cold]
+    pub(super) fn note_abandoned_work(&self) {
+        let mut results = self.results.lock();
+        results.has_abandoned_work = true;
+        self.answer_if_complete(results);
+        self.lineage.iter().for_each(|lineage| lineage.parent.note_abandoned_work());
+    }
+
+    #[cold]
+    fn answer_if_complete(&self, results: MutexGuard<'_, Results>) {
+        let is_complete = results.answer.is_some() && results.outputs.iter().all(Option::is_some);
+        drop(results);
+        if !is_complete || self.is_sequence() || self.has_ended_from_any_thread() {
+            return;
+        }
+        let mut results = self.results.lock();
+        let Some(answer) = results.answer.take() else { return };
+        let outputs = std::mem::take(&mut results.outputs);
+        let buffers = std::mem::take(&mut results.buffers);
+        drop(results);
+        _ = answer.send(self.collect(outputs, buffers).map_err(|error| error.in_run(self.id)));
     }
 
     pub(crate) fn alloc_output(
@@ -24,9 +55,11 @@ impl Lease {
         index: usize,
         dtype: DType,
         shape: &[usize],
+        may_take_buffer: bool,
     ) -> Result<TensorMut> {
         let value = self.plan.wiring[node].outputs.get(index).copied().flatten();
-        let callers = value.filter(|&value| !self.schedule.is_supplied(value)).and_then(|value| {
+        let is_callers = |&value: &ValueId| may_take_buffer && !self.schedule.is_supplied(value);
+        let callers = value.filter(is_callers).and_then(|value| {
             let buffers = &mut self.results.lock().buffers;
             Some(buffers.swap_remove(buffers.iter().position(|(known, _)| *known == value)?))
         });
@@ -38,6 +71,17 @@ impl Lease {
             None => (self.plan.alloc(value, dtype, shape))
                 .map_err(|cause| error!(KernelFailed, "output {index}: {cause}")),
         }
+    }
+
+    pub(crate) fn alloc_input(
+        &self,
+        node: NodeId,
+        index: usize,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<TensorMut> {
+        let buffer = self.plan.alloc(self.plan.wiring[node].value_at(index), dtype, shape);
+        buffer.map_err(|cause| error!(KernelFailed, "input {index}: {cause}"))
     }
 
     fn unfit_buffer(&self, value: ValueId, cause: &TensorError) -> Error {
@@ -61,7 +105,8 @@ impl Lease {
             let output =
                 self.schedule.output_index(value).and_then(|index| outputs[index].as_mut());
             let output = output.expect("a value with a buffer is among the outputs");
-            let tensor = output.get::<Tensor>().expect("a value with a buffer is a tensor");
+            // It is a tensor unless it is absent.
+            let Some(tensor) = output.get::<Tensor>() else { continue };
             buffer.copy_from(tensor).map_err(|cause| self.unfit_buffer(value, &cause))?;
             self.plan.executor.output_copies.fetch_add(1, Relaxed);
             *output = buffer.into();

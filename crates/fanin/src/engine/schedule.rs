@@ -17,6 +17,7 @@ const CACHED: usize = 64;
 #[repr(align(128))]
 pub(crate) struct Schedule {
     pub(crate) names: Arc<Names>,
+    pub(crate) version: u64,
     /// The values to return, sorted.
     outputs: Vec<ValueId>,
     /// The nodes' outputs that the request supplies, sorted.
@@ -55,14 +56,11 @@ impl Schedule {
     fn new(
         graph: &Graph,
         wiring: &[Wiring],
-        fuse: bool,
+        Edition { names, version, fuse }: Edition,
         outputs: Vec<ValueId>,
         supplied: Vec<ValueId>,
     ) -> Self {
-        let producer = |value: ValueId| match graph.value(value).origin {
-            Origin::Node(node) if supplied.binary_search(&value).is_err() => Some(node),
-            _ => None,
-        };
+        let producer = |value| producer(graph, &supplied, value);
 
         let mut steps = vec![Step::default(); wiring.len()];
         let mut edges: Vec<(ValueId, Route)> = outputs
@@ -79,7 +77,7 @@ impl Schedule {
             if !steps[node].needed {
                 continue;
             }
-            let (inputs, after) = (&wiring[node].inputs, &graph.node(node).after);
+            let (inputs, after) = (&wiring[node].inputs, &wiring[node].after);
             edges.extend(
                 inputs.iter().zip(0..).map(|(&value, index)| (value, Route::Input { node, index })),
             );
@@ -111,7 +109,8 @@ impl Schedule {
         (1..route_starts.len()).for_each(|value| route_starts[value] += route_starts[value - 1]);
 
         Self {
-            names: graph.names().clone(),
+            names,
+            version,
             sources,
             roots: (0..steps.len())
                 .filter(|&node| steps[node].needed && steps[node].edges == 0)
@@ -125,6 +124,15 @@ impl Schedule {
             outputs,
             supplied,
         }
+    }
+
+    /// The nodes that run or are skipped, parents first.
+    pub(super) fn needed(&self) -> impl DoubleEndedIterator<Item = NodeId> {
+        (0..self.steps.len()).filter(|&node| self.steps[node].needed)
+    }
+
+    pub(super) fn producer(&self, graph: &Graph, value: ValueId) -> Option<NodeId> {
+        producer(graph, &self.supplied, value)
     }
 
     pub(crate) fn outputs(&self) -> &[ValueId] {
@@ -144,6 +152,13 @@ impl Schedule {
     #[inline]
     pub(super) fn routes(&self, value: ValueId) -> &[Route] {
         &self.routes[self.route_starts[value]..self.route_starts[value + 1]]
+    }
+}
+
+fn producer(graph: &Graph, supplied: &[ValueId], value: ValueId) -> Option<NodeId> {
+    match graph.value(value).origin {
+        Origin::Node(node) if supplied.binary_search(&value).is_err() => Some(node),
+        _ => None,
     }
 }
 
@@ -176,16 +191,24 @@ fn mark_chains(steps: &mut [Step], links: impl Iterator<Item = (NodeId, NodeId)>
 pub(super) struct Schedules {
     pub(super) default: Arc<Schedule>,
     others: RwLock<VecDeque<Arc<Schedule>>>,
-    fuse: bool,
+    edition: Edition,
+}
+
+/// What all of a plan's schedules have in common.
+#[derive(Clone)]
+pub(super) struct Edition {
+    pub(super) names: Arc<Names>,
+    pub(super) version: u64,
+    pub(super) fuse: bool,
 }
 
 impl Schedules {
-    pub(super) fn new(graph: &Graph, wiring: &[Wiring], fuse: bool) -> Self {
+    pub(super) fn new(graph: &Graph, wiring: &[Wiring], edition: Edition) -> Self {
         let mut outputs: Vec<_> = graph.output_ids().collect();
         outputs.sort_unstable();
         outputs.dedup();
-        let default = Arc::new(Schedule::new(graph, wiring, fuse, outputs, Vec::new()));
-        Self { default, others: RwLock::default(), fuse }
+        let default = Arc::new(Schedule::new(graph, wiring, edition.clone(), outputs, Vec::new()));
+        Self { default, others: RwLock::default(), edition }
     }
 
     /// Both lists must be sorted and free of repeats.
@@ -201,8 +224,13 @@ impl Schedules {
         if let Some(known) = default.or_else(|| self.others.read().iter().find(fits).cloned()) {
             return known;
         }
-        let made =
-            Arc::new(Schedule::new(graph, wiring, self.fuse, outputs.into(), supplied.into()));
+        let made = Arc::new(Schedule::new(
+            graph,
+            wiring,
+            self.edition.clone(),
+            outputs.into(),
+            supplied.into(),
+        ));
         let mut others = self.others.write();
         others.truncate(CACHED - 1);
         others.push_front(made.clone());

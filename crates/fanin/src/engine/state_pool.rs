@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use slab::Slab;
 use tokio::runtime::{self, Handle};
 use tokio_util::task::TaskTracker;
@@ -59,6 +59,19 @@ impl Inner {
         self.shelves.iter_mut().find(|shelf| shelf.runtime == runtime)
     }
 
+    #[inline]
+    fn take_idle(&mut self, runtime: &Handle) -> Option<Box<State>> {
+        self.shelf(runtime.id())?.idle.pop()
+    }
+
+    #[inline]
+    fn list(&mut self, lease: impl FnOnce(usize) -> Lease) -> Arc<Lease> {
+        let seat = self.runs.vacant_entry();
+        let lease = Arc::new(lease(seat.key()));
+        seat.insert(Arc::downgrade(&lease));
+        lease
+    }
+
     /// Gives the state back if it is not wanted.
     fn shelve(&mut self, mut state: Box<State>) -> Option<Box<State>> {
         let (runtime, max_idle) = (state.runtime.id(), self.max_idle);
@@ -75,39 +88,59 @@ impl Inner {
 }
 
 impl StatePool {
-    pub(super) fn new(placed: Vec<Placed>, executor: &Shared) -> Self {
+    pub(super) fn new(placed: Vec<Placed>, executor: &Shared, outer: &[TaskTracker]) -> Self {
         let (tracker, max_idle) = (TaskTracker::new(), executor.max_idle_states);
-        let kernels =
-            Arc::new(Kernels { placed, _tracked: [tracker.token(), executor.tracker.token()] });
+        let trackers = outer.iter().chain([&tracker, &executor.tracker]);
+        let _tracked = trackers.map(TaskTracker::token).collect();
+        let kernels = Arc::new(Kernels { placed, executor: executor.id(), _tracked });
+        tracker.close();
         let inner = Inner { open: Ok(kernels), shelves: Vec::new(), runs: Slab::new(), max_idle };
         Self { inner: Mutex::new(inner), tracker }
     }
 
-    /// Admits a run: finds it a state, and lists it so that it can be reported and cancelled.
+    /// Finds a run a state, and lists it so that it can be reported and cancelled. With `pinned`
+    /// kernels it does so even if the pool is closed.
     #[inline]
     pub(super) fn lend(
         &self,
         plan: &Arc<Loaded>,
         runtime: &Handle,
+        pinned: Option<Arc<Kernels>>,
         lease: impl FnOnce(Box<State>, usize) -> Lease,
     ) -> Result<Arc<Lease>> {
         let mut inner = self.inner.lock();
-        let state = match inner.shelf(runtime.id()).and_then(|shelf| shelf.idle.pop()) {
+        let state = match inner.take_idle(runtime) {
             Some(state) => state,
             None => {
-                let state = self.make(inner, plan, runtime)?;
+                drop(inner);
+                let kernels = pinned.map_or_else(|| self.kernels(&plan.graph), Ok)?;
+                let state = State::new(plan, runtime, kernels);
                 inner = self.inner.lock();
-                if let Err(closed) = inner.open {
-                    drop(inner);
-                    return Err(closed.error(&plan.graph));
-                }
                 state
             }
         };
-        let seat = inner.runs.vacant_entry();
-        let lease = Arc::new(lease(state, seat.key()));
-        seat.insert(Arc::downgrade(&lease));
-        Ok(lease)
+        Ok(inner.list(|seat| lease(state, seat)))
+    }
+
+    /// The second half of `lend`, for a run that needs no state yet.
+    pub(super) fn list(&self, lease: impl FnOnce(usize) -> Lease) -> Arc<Lease> {
+        self.inner.lock().list(lease)
+    }
+
+    /// The first half of `lend`, for a run that is listed already.
+    pub(super) fn find(
+        &self,
+        plan: &Arc<Loaded>,
+        runtime: &Handle,
+        kernels: &Arc<Kernels>,
+    ) -> Box<State> {
+        let idle = self.inner.lock().take_idle(runtime);
+        idle.unwrap_or_else(|| State::new(plan, runtime, kernels.clone()))
+    }
+
+    /// Whoever holds these is waited for by an unloading.
+    pub(super) fn kernels(&self, graph: &Graph) -> Result<Arc<Kernels>> {
+        self.inner.lock().open.clone().map_err(|closed| closed.error(graph))
     }
 
     pub(super) fn take_back(&self, state: Option<Box<State>>, seat: usize) {
@@ -116,19 +149,6 @@ impl StatePool {
         let unwanted = state.and_then(|state| inner.shelve(state));
         drop(inner);
         drop(unwanted);
-    }
-
-    /// Takes the kernels under the lock, and builds the state outside.
-    #[cold]
-    fn make(
-        &self,
-        inner: MutexGuard<'_, Inner>,
-        plan: &Arc<Loaded>,
-        runtime: &Handle,
-    ) -> Result<Box<State>> {
-        let kernels = inner.open.clone().map_err(|closed| closed.error(&plan.graph))?;
-        drop(inner);
-        Ok(State::new(plan, runtime, kernels))
     }
 
     pub(super) fn warm(
@@ -144,7 +164,7 @@ impl StatePool {
             inner.shelf(runtime.id()).map_or(0, |shelf| shelf.idle.len())
         };
         for _ in idle..states {
-            let state = self.make(self.inner.lock(), plan, runtime)?;
+            let state = State::new(plan, runtime, self.kernels(&plan.graph)?);
             for &node in nodes {
                 state.mailbox(node).inbox.lock().sender = Some(state.spawn(node));
             }
@@ -170,16 +190,15 @@ impl StatePool {
             (std::mem::replace(&mut inner.open, Err(reason)), std::mem::take(&mut inner.shelves));
         drop(inner);
         drop(retired);
-        self.tracker.close();
     }
 
     pub(crate) fn check_open(&self, graph: &Graph) -> Result<()> {
         self.inner.lock().open.as_ref().map(drop).map_err(|closed| closed.error(graph))
     }
 
-    /// Waits until the pool is closed and every state's tasks are joined.
-    pub(crate) async fn joined(&self) {
-        self.tracker.wait().await;
+    /// Its `wait` resolves once the pool is closed or dropped, and every state's tasks are joined.
+    pub(crate) fn tracker(&self) -> &TaskTracker {
+        &self.tracker
     }
 
     pub(crate) fn runs(&self) -> Vec<Arc<Lease>> {

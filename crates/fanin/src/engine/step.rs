@@ -6,7 +6,7 @@ use super::Lease;
 use super::load::Placed;
 use super::route::{self, Next};
 use crate::error::error;
-use crate::graph::{NodeId, Origin, ValueId};
+use crate::graph::{NodeId, ValueId};
 use crate::input_list::InputList;
 use crate::reply::Replied;
 use crate::signature::Checker;
@@ -22,16 +22,14 @@ pub(super) fn check_inputs<'k>(
     checker: &mut Checker<'k>,
 ) -> Result<()> {
     let Some(signature) = &placed.signature else { return Ok(()) };
-    for (index, (port, data)) in signature.inputs().iter().zip(inputs.iter().flatten()).enumerate()
-    {
+    for (index, (port, data)) in signature.inputs().iter().zip(inputs.iter()).enumerate() {
+        let Some(data) = data else { continue };
         checker.check(port, data).map_err(|wrong| {
             // Only what the caller gave is the caller's mistake.
-            let value = lease.plan.wiring[node].inputs[index];
-            match lease.plan.graph.value(value).origin {
-                Origin::Node(_) if !lease.schedule.is_supplied(value) => {
-                    error!(InvalidReply, "input {wrong}")
-                }
-                _ => error!(InvalidInput, "input {wrong}"),
+            let value = lease.plan.wiring[node].value_at(index);
+            match value.and_then(|value| lease.schedule.producer(&lease.plan.graph, value)) {
+                Some(_) => error!(InvalidReply, "input {wrong}"),
+                None => error!(InvalidInput, "input {wrong}"),
             }
         })?;
     }
@@ -71,7 +69,7 @@ pub(super) fn feed_children(lease: &Arc<Lease>, node: NodeId, reply: Reply, next
         return;
     }
     if lease.state().mailbox(node).has_call() {
-        lease.watch_stragglers();
+        lease.watch(Vec::new());
     }
     let wiring = &lease.plan.wiring[node];
     let mut deliver = |value: Option<ValueId>, data| {
@@ -87,6 +85,16 @@ pub(super) fn feed_children(lease: &Arc<Lease>, node: NodeId, reply: Reply, next
     if let Some(done) = wiring.done {
         route::deliver(lease, done, Data::new(()), Some(next));
     }
+}
+
+/// Sends word to the children that the node's outputs are absent.
+pub(super) fn skip(lease: &Arc<Lease>, node: NodeId) -> Next {
+    let (wiring, mut next) = (&lease.plan.wiring[node], None);
+    let values = wiring.outputs.iter().flatten().chain(&wiring.done);
+    for &value in values.filter(|&&value| !lease.schedule.is_supplied(value)) {
+        route::deliver(lease, value, Data::absent(), Some(&mut next));
+    }
+    next
 }
 
 pub(super) fn kernel_failed(cause: anyhow::Error) -> Error {

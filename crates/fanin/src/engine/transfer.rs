@@ -34,7 +34,7 @@ pub(super) fn elements_in(call: &Call, space: &MemorySpace) -> usize {
 pub(super) fn fetch_output(lease: &Arc<Lease>, index: usize, mut data: Data) {
     let run = lease.clone();
     lease.state().spawn_for_run(async move {
-        let ending = wait::ending(&run.state().token, run.deadline);
+        let ending = wait::ending(run.token(), run.deadline);
         let fetched = match select(pin!(download(&mut data)), pin!(ending)).await {
             Either::Left((fetched, _)) => fetched,
             Either::Right(_) => {
@@ -49,7 +49,7 @@ pub(super) fn fetch_output(lease: &Arc<Lease>, index: usize, mut data: Data) {
     });
 }
 
-async fn download(data: &mut Data) -> Result<()> {
+pub(super) async fn download(data: &mut Data) -> Result<()> {
     if let Some(tensor) = data.get::<Tensor>() {
         *data = tensor.to_host().await.map_err(|cause| error!(TransferFailed, "{cause}"))?.into();
     }

@@ -19,7 +19,7 @@ use crate::device::SlotShare;
 use crate::graph::NodeId;
 use crate::input_list::InputList;
 use crate::signature::Checker;
-use crate::{Call, CancellationToken, Error, Reply, Result};
+use crate::{Call, CancellationToken, Data, Error, Reply, Result};
 
 /// How far a node has come.
 pub(super) enum Stage<'k> {
@@ -90,10 +90,19 @@ async fn call<'k>(
             });
             (unless_ended(lease, node, pin!(woken)).await, checker)
         }
-        Stage::Ready(inputs) => {
+        Stage::Ready(mut inputs) => {
             let turn = lease.state().mailbox(node).inbox.lock().turn.take();
             if lease.has_ended() {
                 return Ok(None);
+            }
+            let wiring = &lease.plan.wiring[node];
+            if let Some(guard) = &wiring.guard {
+                let verdict = Box::pin(guard.admit(inputs, &wiring.inputs, &lease.plan.ports));
+                let Some(verdict) = unless_ended(lease, node, verdict).await else {
+                    return Ok(None);
+                };
+                let Some(admitted) = verdict? else { return Ok(step::skip(lease, node)) };
+                inputs = admitted;
             }
             let mut checker = Checker::default();
             step::check_inputs(lease, placed, node, &inputs, &mut checker)?;
@@ -102,9 +111,21 @@ async fn call<'k>(
                 let _turn = OptionFuture::from(turn).await;
                 match &placed.target {
                     Target::Replicas(replicas) => replicas.call(call, slot).await,
+                    Target::Layered(outermost) => {
+                        let reply = outermost.call(call.into_layered()).await?;
+                        if lease.state().mailbox(node).has_layered_calls() {
+                            lease.note_abandoned_work();
+                        }
+                        Ok(reply)
+                    }
                     Target::Direct(kernel) => {
                         transfer::fetch_inputs(&mut call, |_| false).await?;
                         kernel.call(call).await
+                    }
+                    Target::Merge => {
+                        let first = call.inputs_mut().iter_mut().find_map(Option::take);
+                        drop(call);
+                        Ok(first.unwrap_or_else(Data::absent).into())
                     }
                 }
             };
@@ -129,7 +150,7 @@ async fn unless_ended<T>(
     work: impl Future<Output = T> + Unpin,
 ) -> Option<T> {
     let _waiting = Raised::new(&lease.state().mailbox(node).awaits_kernel);
-    match select(work, pin!(ending(&lease.state().token, lease.deadline))).await {
+    match select(work, pin!(ending(lease.token(), lease.deadline))).await {
         Either::Left((output, _)) => Some(output),
         Either::Right(_) => {
             // Records the cause while the node still shows as busy, so the error can name it.

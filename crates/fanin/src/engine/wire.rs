@@ -5,21 +5,38 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::guard::{Guard, Role};
 use crate::error::{error, listing};
-use crate::graph::{Node, NodeOutputs, ValueId};
-use crate::{Port, Result, Signature};
+use crate::graph::{Node, NodeInput, NodeOutputs, ValueId};
+use crate::{Port, Result, Signature, Spec, Type};
 
 /// The value, if any, at each of a kernel's ports.
 type ByPort = SmallVec<[Option<ValueId>; 1]>;
 
 /// A node's values in its kernel's order.
 pub(super) struct Wiring {
+    /// The kernel's wired inputs, and then any values that only the guard reads.
     pub(super) inputs: SmallVec<[ValueId; 2]>,
+    /// Values that it only waits for, and that are never absent.
+    pub(super) after: Vec<ValueId>,
+    /// `None` if the inputs go to the kernel as they come.
+    pub(super) guard: Option<Box<Guard>>,
+    pub(super) may_skip: bool,
     /// `None` for an output that the graph does not use.
     pub(super) outputs: ByPort,
     pub(super) done: Option<ValueId>,
 }
 
+impl Wiring {
+    /// The value at the kernel's input `index`.
+    pub(super) fn value_at(&self, index: usize) -> Option<ValueId> {
+        let Some(guard) = &self.guard else { return self.inputs.get(index).copied() };
+        let is_it = |role: &Role| matches!(role, Role::Input { port, .. } if *port == index);
+        Some(self.inputs[guard.roles.iter().position(is_it)?])
+    }
+}
+
+/// Also marks in `ports` which of the node's outputs may be absent.
 pub(super) fn wire(
     node: &Node,
     signature: Option<&Signature>,
@@ -41,12 +58,45 @@ pub(super) fn wire(
             ));
         }
         None => (
-            node.inputs.iter().map(|input| input.value).collect(),
+            node.inputs.iter().map(|input| Some(input.value)).collect(),
             node.outputs.values().iter().copied().map(Some).collect(),
         ),
     };
     let done = if let NodeOutputs::Done(value) = node.outputs { Some(value) } else { None };
-    Ok(Wiring { inputs, outputs, done })
+    let is_optional = |port: usize| match signature {
+        Some(signature) => signature.inputs()[port].is_optional,
+        None => node.inputs[port].is_optional,
+    };
+
+    let wired = inputs.iter().enumerate().filter_map(|(port, value)| {
+        Some(((*value)?, Role::Input { port, is_optional: is_optional(port) }))
+    });
+    let (guarded, after): (Vec<_>, _) = node.after.iter().partition(|&&id| ports[id].is_optional);
+    let conditions = node.conditions.iter().map(|&(id, expected)| (id, Role::Condition(expected)));
+    let edges: Vec<_> =
+        wired.chain(conditions).chain(guarded.into_iter().map(|id| (id, Role::Order))).collect();
+    node.conditions.iter().try_for_each(|&(value, _)| check_condition(&ports[value]))?;
+
+    let may_be_absent = |&(value, _): &(ValueId, Role)| ports[value].is_optional;
+    let is_required =
+        |(_, role): &&(_, Role)| !matches!(role, Role::Input { is_optional: true, .. });
+    let may_skip =
+        !node.conditions.is_empty() || edges.iter().filter(is_required).any(may_be_absent);
+    let needs_guard = may_skip || inputs.contains(&None) || edges.iter().any(may_be_absent);
+    if may_skip || node.is_merge() && edges.iter().all(may_be_absent) {
+        outputs.iter().flatten().chain(&done).for_each(|&value| ports[value].is_optional = true);
+    }
+
+    let (values, roles) = edges.into_iter().unzip();
+    let guard = needs_guard.then(|| Box::new(Guard { roles, ports: inputs.len() }));
+    Ok(Wiring { inputs: values, after, guard, may_skip, outputs, done })
+}
+
+fn check_condition(Port { name, ty, .. }: &Port) -> Result<()> {
+    if *ty == Type::of::<bool>() || ty.overlaps(&Spec::bool().into()) {
+        return Ok(());
+    }
+    Err(error!(InvalidGraph, "condition {name:?}: expected one bool, but it is {ty}"))
 }
 
 fn check_names(side: &str, ports: &[Port]) -> Result<()> {
@@ -58,21 +108,34 @@ fn check_names(side: &str, ports: &[Port]) -> Result<()> {
     }
 }
 
-fn wire_inputs(node: &Node, declared: &[Port], ports: &[Port]) -> Result<SmallVec<[ValueId; 2]>> {
+fn wire_inputs(node: &Node, declared: &[Port], ports: &[Port]) -> Result<ByPort> {
+    let left_out = declared.get(node.inputs.len()..);
     let wired: ByPort = if node.inputs.iter().any(|input| input.port.is_some()) {
         let named =
             node.inputs.iter().filter_map(|input| Some((input.port.as_ref()?, input.value)));
         match_names("input", named, declared)?
-    } else if node.inputs.len() == declared.len() {
-        node.inputs.iter().map(|input| Some(input.value)).collect()
+    } else if left_out.is_some_and(|ports| ports.iter().all(Port::is_optional)) {
+        (0..declared.len()).map(|index| Some(node.inputs.get(index)?.value)).collect()
     } else {
         let (expected, got, names) = (declared.len(), node.inputs.len(), names(declared));
         return Err(error!(InvalidGraph, "expected {expected} inputs ({names}), got {got}"));
     };
+    let is_insisted_on =
+        |(input, port): &(&NodeInput, &Port)| input.is_optional && !port.is_optional;
+    if let Some((_, port)) = node.inputs.iter().zip(declared).find(is_insisted_on) {
+        let name = &port.name;
+        return Err(error!(
+            InvalidGraph,
+            "input {name:?} is wired as optional, but the kernel needs it"
+        ));
+    }
 
     let check = |(port, value): (&Port, Option<ValueId>)| {
-        let value =
-            value.ok_or_else(|| error!(InvalidGraph, "input {:?} is not wired", port.name))?;
+        let value = match value {
+            Some(value) => value,
+            None if port.is_optional => return Ok(None),
+            None => return Err(error!(InvalidGraph, "input {:?} is not wired", port.name)),
+        };
         let given = &ports[value];
         if !port.ty.overlaps(&given.ty) {
             return Err(error!(
@@ -80,7 +143,7 @@ fn wire_inputs(node: &Node, declared: &[Port], ports: &[Port]) -> Result<SmallVe
                 "input {:?}: expected {}, but {:?} is {}", port.name, port.ty, given.name, given.ty
             ));
         }
-        Ok(value)
+        Ok(Some(value))
     };
     declared.iter().zip(wired).map(check).collect()
 }
@@ -105,13 +168,14 @@ fn wire_outputs(node: &Node, declared: &[Port], ports: &mut [Port]) -> Result<By
         let Some(value) = value else { continue };
         let ty = &mut ports[*value].ty;
         if !ty.overlaps(&port.ty) {
-            let Port { name, ty: returned } = port;
+            let Port { name, ty: returned, .. } = port;
             return Err(error!(
                 InvalidGraph,
                 "output {name:?}: expected {ty}, but the kernel returns {returned}"
             ));
         }
         *ty = port.ty.clone();
+        ports[*value].is_optional = port.is_optional;
     }
     Ok(wired)
 }

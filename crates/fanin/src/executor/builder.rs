@@ -8,9 +8,10 @@ use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 
 use super::{Executor, Shared};
+use crate::admission::Turnstile;
 use crate::device::{Allotment, Attached, CpuClaim, host};
 use crate::error::error;
-use crate::{Device, DeviceInfo, Host, Result};
+use crate::{Device, DeviceInfo, Host, Limits, Result};
 
 /// The positions of the built-in devices. The application's follow.
 pub(crate) const ASYNC_DEVICE: usize = 0;
@@ -36,6 +37,8 @@ pub struct ExecutorBuilder {
     fuse_chains: bool,
     use_spawn_blocking: bool,
     placement: Placement,
+    limits: Limits,
+    refuses_early: bool,
 }
 
 impl ExecutorBuilder {
@@ -49,6 +52,8 @@ impl ExecutorBuilder {
             max_idle_bytes: 256 << 20,
             fuse_chains: false,
             use_spawn_blocking: false,
+            limits: Limits::new(),
+            refuses_early: false,
             placement: Placement {
                 is_static: false,
                 keeps_resident: true,
@@ -63,6 +68,22 @@ impl ExecutorBuilder {
     /// to one. Alone they are called `name:0`, `name:1` and so on.
     pub fn device(mut self, name: impl Into<Arc<str>>, device: impl Device) -> Self {
         self.devices.push((name.into(), Arc::new(device)));
+        self
+    }
+
+    /// Limits the runs of all plans together.
+    pub fn limits(mut self, limits: Limits) -> Self {
+        self.limits = limits;
+        self
+    }
+
+    /// Times every call, and refuses a run as soon as those times show that it would miss its deadline,
+    /// so that devices work only for runs that can still be answered. Off by default.
+    ///
+    /// The error is [`Overloaded`](crate::ErrorKind::Overloaded) if a device's queue is too long, and
+    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) if the work alone takes too long.
+    pub fn refuse_early(mut self, refuses: bool) -> Self {
+        self.refuses_early = refuses;
         self
     }
 
@@ -141,7 +162,7 @@ impl ExecutorBuilder {
     ///
     /// # Errors
     /// [`InvalidOptions`](crate::ErrorKind::InvalidOptions) for an empty or taken device name,
-    /// or zero threads or slots.
+    /// or zero threads, slots or running runs.
     pub fn build(self) -> Result<Executor> {
         let budget = match self.threads {
             Some(threads) => count(threads, format_args!("the executor's threads"))?,
@@ -188,6 +209,9 @@ impl ExecutorBuilder {
         }
 
         Ok(Executor(Arc::new(Shared {
+            admission: Turnstile::new(self.limits.for_executor()?),
+            limits: self.limits,
+            refuses_early: self.refuses_early,
             devices,
             buffers: BufferPool::new(self.max_idle_bytes),
             runtime: self.runtime,

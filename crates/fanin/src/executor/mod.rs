@@ -18,9 +18,10 @@ pub use builder::ExecutorBuilder;
 pub(crate) use builder::{ASYNC_DEVICE, Placement};
 pub use report::{DeviceStatus, Gauges, Stuck, StuckRun};
 
+use crate::admission::Turnstile;
 use crate::device::Attached;
-use crate::engine::{self, Closed, Lease, Loaded};
-use crate::{CancellationToken, Error, ErrorKind, Graph, Plan, Result};
+use crate::engine::{Closed, Family, Lease, Loaded, Loader};
+use crate::{CancellationToken, Error, ErrorKind, Graph, Limits, Plan, Result};
 
 /// Owns the devices, loads graphs on them and shuts everything down. Cheap to clone.
 ///
@@ -30,6 +31,9 @@ use crate::{CancellationToken, Error, ErrorKind, Graph, Plan, Result};
 pub struct Executor(Arc<Shared>);
 
 pub(crate) struct Shared {
+    pub(crate) admission: Turnstile,
+    pub(crate) limits: Limits,
+    pub(crate) refuses_early: bool,
     pub(crate) devices: Vec<Arc<Attached>>,
     pub(crate) buffers: BufferPool,
     pub(crate) runtime: Option<Handle>,
@@ -47,6 +51,38 @@ impl Shared {
     /// The threads of blocking closures.
     pub(crate) fn compute_pool(&self) -> std::io::Result<&Pool> {
         self.devices[builder::BLOCKING_DEVICE].pool()
+    }
+
+    /// Unique among the executors that exist.
+    #[inline]
+    pub(crate) fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Loads one version of a plan.
+    pub(crate) async fn load(
+        self: &Arc<Self>,
+        graph: &Graph,
+        family: &Arc<Family>,
+        previous: Option<&Loaded>,
+    ) -> Result<Arc<Loaded>> {
+        // Counted before the check, so that a shutdown either refuses this load or waits for it.
+        let _loading = self.tracker.token();
+        if self.plans.lock().shutting_down {
+            return Err(Closed::ShuttingDown.error(graph));
+        }
+        let loaded = Arc::new(Loader { executor: self, graph, family }.load(previous).await?);
+        let mut plans = self.plans.lock();
+        if plans.shutting_down {
+            return Err(Closed::ShuttingDown.error(graph));
+        }
+        plans.loaded.retain(|plan| plan.strong_count() > 0);
+        plans.loaded.push(Arc::downgrade(&loaded));
+        Ok(loaded)
+    }
+
+    fn plans(&self) -> Vec<Arc<Loaded>> {
+        self.plans.lock().loaded.iter().filter_map(Weak::upgrade).collect()
     }
 }
 
@@ -71,19 +107,15 @@ impl Executor {
     /// # Cancel safety
     /// Dropping the future drops the kernels that were loaded so far.
     pub async fn load(&self, graph: &Graph) -> Result<Plan> {
-        // Counted before the check, so that a shutdown either refuses this load or waits for it.
-        let _loading = self.0.tracker.token();
-        if self.0.plans.lock().shutting_down {
-            return Err(Closed::ShuttingDown.error(graph));
-        }
-        let loaded = Arc::new(engine::load(&self.0, graph).await?);
-        let mut plans = self.0.plans.lock();
-        if plans.shutting_down {
-            return Err(Closed::ShuttingDown.error(graph));
-        }
-        plans.loaded.retain(|plan| plan.strong_count() > 0);
-        plans.loaded.push(Arc::downgrade(&loaded));
-        Ok(Plan(loaded))
+        self.load_with(graph, Limits::new()).await
+    }
+
+    /// As [`Executor::load`], with limits for this plan's runs.
+    ///
+    /// # Errors
+    /// As [`Executor::load`], or if the limits let nothing run.
+    pub async fn load_with(&self, graph: &Graph, limits: Limits) -> Result<Plan> {
+        Plan::load(&self.0, graph, limits, &[]).await
     }
 
     /// Refuses new runs of `plan`, waits for all work of its accepted runs, joins its tasks and
@@ -93,15 +125,15 @@ impl Executor {
     /// # Cancel safety
     /// From its first poll the plan stays closed, and finishes unloading by itself.
     pub async fn unload(&self, plan: &Plan) {
-        plan.0.states.close(Closed::Unloaded);
-        plan.0.states.joined().await;
+        plan.unload().await;
     }
 
     /// Refuses new runs and loads, lets accepted runs finish, and waits for all work on devices,
     /// that of cancelled runs included. Then it joins every task, and stops the devices and the
     /// compute threads.
     ///
-    /// A run that a node starts is a new run, and is refused too.
+    /// Queued runs and open [sequences](crate::Sequence) are accepted ones, and so are the
+    /// [nested runs](crate::Call::run) that they start.
     ///
     /// Any number of callers may await this, but not a node of this executor. Tasks are joined on
     /// their own runtimes, so each runtime that has run a plan must be running or dropped.
@@ -163,7 +195,7 @@ impl Executor {
         Ok(())
     }
 
-    /// Cancels every run in flight. Later runs are not affected.
+    /// Cancels every run and sequence, queued ones too. Later runs are not affected.
     pub fn cancel_runs(&self) {
         let runs = self.runs();
         let error = Error::new(ErrorKind::Cancelled, "the executor cancelled the run");
@@ -177,7 +209,7 @@ impl Executor {
     /// A snapshot of what is in flight and what is pooled. It walks every run, so call it now and
     /// then, not for each request.
     pub fn gauges(&self) -> Gauges {
-        Gauges::read(&self.0, &self.plans(), &self.runs())
+        Gauges::read(&self.0, &self.0.plans(), &self.runs())
     }
 
     /// The health, load and memory of each device that was added, in that order.
@@ -193,9 +225,12 @@ impl Executor {
 
     fn close(&self) {
         self.0.plans.lock().shutting_down = true;
-        for plan in self.plans() {
-            plan.states.close(Closed::ShuttingDown);
-        }
+        // Pools stay open for nested runs, until the last admitted run has ended.
+        let executor = Arc::downgrade(&self.0);
+        self.0.admission.close(move || {
+            let plans = executor.upgrade().into_iter().flat_map(|executor| executor.plans());
+            plans.for_each(|plan| plan.states.close(Closed::ShuttingDown));
+        });
         self.0.tracker.close();
     }
 
@@ -203,12 +238,8 @@ impl Executor {
         self.0.devices.iter().filter_map(|device| device.started_pool())
     }
 
-    fn plans(&self) -> Vec<Arc<Loaded>> {
-        self.0.plans.lock().loaded.iter().filter_map(Weak::upgrade).collect()
-    }
-
     fn runs(&self) -> Vec<Arc<Lease>> {
-        self.plans().iter().flat_map(|plan| plan.states.runs()).collect()
+        self.0.plans().iter().flat_map(|plan| plan.states.runs()).collect()
     }
 }
 

@@ -15,8 +15,10 @@ use crate::{BufferStats, Error, RunId};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Gauges {
-    /// Runs whose work has not ended, including failed ones that are still draining.
+    /// Admitted runs and sequences whose work has not ended, with nested and failed ones.
     pub runs: usize,
+    /// Runs and sequences that wait for admission.
+    pub queued_runs: usize,
     /// Nodes that are inside their kernel.
     pub calls: usize,
     /// Nodes that wait for a device slot.
@@ -35,8 +37,10 @@ pub struct Gauges {
 impl Gauges {
     pub(super) fn read(executor: &Shared, plans: &[Arc<Loaded>], runs: &[Arc<Lease>]) -> Self {
         let nodes = |activity| runs.iter().map(|run| run.nodes(activity).count()).sum();
+        let queued = runs.iter().filter(|run| run.is_queued());
         Self {
-            runs: runs.len(),
+            runs: runs.len().saturating_sub(queued.clone().count()),
+            queued_runs: queued.filter(|run| !run.has_failed()).count(),
             calls: nodes(Activity::Calling),
             queued_calls: nodes(Activity::Queued),
             busy_slots: executor.devices.iter().map(|device| device.busy_slots()).sum(),
@@ -48,7 +52,7 @@ impl Gauges {
 
     /// Whether no run, call or slot is in use.
     pub fn is_at_rest(&self) -> bool {
-        self.runs + self.calls + self.queued_calls + self.busy_slots == 0
+        self.runs + self.queued_runs + self.calls + self.queued_calls + self.busy_slots == 0
     }
 }
 
@@ -158,7 +162,7 @@ pub struct StuckRun {
     pub id: RunId,
     /// The name of its graph.
     pub graph: String,
-    /// The nodes that were inside their kernel. None, if the run was waiting for a slot.
+    /// The nodes that were inside their kernel. None, if it was waiting, or is a sequence.
     pub nodes: Vec<String>,
 }
 

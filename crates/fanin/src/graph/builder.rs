@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::inputs::Cursor;
 use super::{
-    Definition, Graph, Inputs, Names, Node, NodeBuilder, NodeId, Origin, Value, ValueId, ValueInfo,
+    Definition, FirstPresent, Graph, Inputs, Names, Node, NodeBuilder, NodeId, Origin, Value,
+    ValueId, ValueInfo,
 };
 use crate::device::host;
 use crate::error::error;
@@ -41,6 +42,7 @@ impl GraphBuilder {
                 ids: HashMap::new(),
                 inputs: Vec::new(),
                 outputs: Vec::new(),
+                earlier: Vec::new(),
             },
         }
     }
@@ -53,6 +55,20 @@ impl GraphBuilder {
     /// Declares a Rust value that requests supply.
     pub fn input_value<T: Send + Sync + 'static>(&mut self, name: impl Into<Arc<str>>) -> Value<T> {
         self.add_value("an input", Port::new(name, Type::of::<T>()), Origin::Input)
+    }
+
+    /// Declares a tensor that requests may leave out. It is then absent, as the output of a
+    /// [skipped](NodeBuilder::when) node is.
+    pub fn optional_input(&mut self, name: impl Into<Arc<str>>, spec: Spec) -> Value {
+        self.add_value("an input", Port::new(name, spec).optional(), Origin::Input)
+    }
+
+    /// As [`GraphBuilder::optional_input`], for a Rust value.
+    pub fn optional_input_value<T: Send + Sync + 'static>(
+        &mut self,
+        name: impl Into<Arc<str>>,
+    ) -> Value<T> {
+        self.add_value("an input", Port::new(name, Type::of::<T>()).optional(), Origin::Input)
     }
 
     /// Declares a tensor or Rust value that is the same in every run. Devices see it at load, and
@@ -123,6 +139,21 @@ impl GraphBuilder {
                 closure(args, call).map(Reply::value)
             })
         })
+    }
+
+    /// Merges branches: waits for all of `values`, and is the first of them that is not absent. It
+    /// copies nothing, and is absent if they all are. With a constant last, it gives a default.
+    pub fn first_present<T: Send + Sync + 'static>(
+        &mut self,
+        name: impl Into<Arc<str>>,
+        values: impl IntoIterator<Item = Value<T>>,
+    ) -> Value<T> {
+        let (name, mut values) = (name.into(), values.into_iter().peekable());
+        if values.peek().is_none() {
+            self.note(error!(InvalidGraph, "it has no values to merge").at_node(&name));
+        }
+        let program = Program::new("a merge", FirstPresent).with_default_device(host::ASYNC);
+        values.fold(self.node(name, program), NodeBuilder::optional_input).output_value()
     }
 
     fn typed<I: Inputs, T: Send + Sync + 'static>(

@@ -1,8 +1,9 @@
 //! Wires typed values to the argument of a closure.
 
+use std::fmt;
 use std::sync::Arc;
 
-use super::{NodeBuilder, Value};
+use super::{Condition, NodeBuilder, Value};
 use crate::{Call, Data, Result};
 
 /// The values that a typed closure reads: `()`, one [`Value`], or a tuple, array or `Vec` of them.
@@ -23,6 +24,24 @@ pub trait Inputs: Sized + Send + Sync + 'static {
     /// Also waits for `value`, without reading it.
     fn after<T>(self, value: Value<T>) -> After<Self> {
         After { inputs: self, value: Value::new(value.graph, value.id) }
+    }
+
+    /// As [`NodeBuilder::when`].
+    fn when(self, condition: Value<impl Condition>) -> With<Self> {
+        self.with(move |node| node.when(condition))
+    }
+
+    /// As [`NodeBuilder::unless`].
+    fn unless(self, condition: Value<impl Condition>) -> With<Self> {
+        self.with(move |node| node.unless(condition))
+    }
+
+    /// Sets any other option of the node, such as `.with(|node| node.retry(Retry::new(3)))`.
+    fn with(
+        self,
+        options: impl Fn(NodeBuilder<'_>) -> NodeBuilder<'_> + Send + Sync + 'static,
+    ) -> With<Self> {
+        With { inputs: self, options: Box::new(options) }
     }
 
     #[doc(hidden)]
@@ -75,6 +94,50 @@ impl<T: Send + Sync + 'static> Inputs for Shared<T> {
 
     fn take(&self, cursor: &mut Cursor<'_>) -> Result<Arc<T>> {
         cursor.take::<T, _>(Data::into_shared)
+    }
+}
+
+/// A value that a closure receives as an `Option<T>`. Made by [`Value::optional`].
+#[derive(Debug)]
+pub struct Optional<T>(pub(super) Value<T>);
+
+impl<T: Clone + Send + Sync + 'static> Inputs for Optional<T> {
+    type Args = Option<T>;
+
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+        node.optional_input(self.0)
+    }
+
+    fn take(&self, cursor: &mut Cursor<'_>) -> Result<Option<T>> {
+        if cursor.call.has_input(cursor.next) {
+            return self.0.take(cursor).map(Some);
+        }
+        cursor.next += 1;
+        Ok(None)
+    }
+}
+
+/// Inputs with options for their node. Made by [`Inputs::with`].
+pub struct With<I> {
+    inputs: I,
+    options: Box<dyn Fn(NodeBuilder<'_>) -> NodeBuilder<'_> + Send + Sync>,
+}
+
+impl<I: Inputs> Inputs for With<I> {
+    type Args = I::Args;
+
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+        (self.options)(self.inputs.wire(node))
+    }
+
+    fn take(&self, cursor: &mut Cursor<'_>) -> Result<I::Args> {
+        self.inputs.take(cursor)
+    }
+}
+
+impl<I: fmt::Debug> fmt::Debug for With<I> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("With").field(&self.inputs).finish_non_exhaustive()
     }
 }
 

@@ -11,14 +11,15 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use builder::GraphBuilder;
-pub use inputs::{After, Inputs, Shared};
+pub use inputs::{After, Inputs, Optional, Shared, With};
 pub(crate) use key::Selector;
 pub use key::{AnyKey, Key};
 pub(crate) use names::Names;
 pub use node_builder::NodeBuilder;
-pub use value::Value;
+pub use value::{Condition, Value};
 
 use crate::error::error;
+use crate::layer::Layers;
 use crate::{Data, Port, Program, Result};
 
 /// An index into a graph's nodes, which stand in dependency order.
@@ -58,11 +59,25 @@ pub(crate) struct Node {
     pub(crate) program: Program,
     /// Devices and groups, any of which may run a call. Empty for the program's default.
     pub(crate) devices: Vec<Arc<str>>,
+    /// Those that take over when these are lost or have failed a call.
+    pub(crate) fallbacks: Vec<Arc<str>>,
     pub(crate) copies: usize,
+    pub(crate) layers: Option<Box<Layers>>,
     pub(crate) inputs: Vec<NodeInput>,
     /// Values that must exist first, though the node does not read them.
     pub(crate) after: Vec<ValueId>,
+    /// The node runs only if each of these values is as given.
+    pub(crate) conditions: Vec<(ValueId, bool)>,
     pub(crate) outputs: NodeOutputs,
+}
+
+/// The payload of a node that passes on its first present input, and needs no kernel for that.
+pub(crate) struct FirstPresent;
+
+impl Node {
+    pub(crate) fn is_merge(&self) -> bool {
+        self.program.payload::<FirstPresent>().is_some()
+    }
 }
 
 #[derive(Debug)]
@@ -70,6 +85,7 @@ pub(crate) struct NodeInput {
     /// The kernel's name for it, if it is wired by name.
     pub(crate) port: Option<Arc<str>>,
     pub(crate) value: ValueId,
+    pub(crate) is_optional: bool,
 }
 
 #[derive(Debug)]

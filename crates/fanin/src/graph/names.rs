@@ -5,8 +5,11 @@ use super::{Selector, ValueId};
 use crate::error::{error, listing};
 use crate::{Error, Result};
 
+/// How many replaced graphs' handles a plan still understands, beside those of its first.
+const REMEMBERED: usize = 16;
+
 /// What a graph's values are called. Outputs keep this, and not the graph with its constants.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Names {
     /// Tells this graph's handles from another's.
     pub(super) graph_id: u64,
@@ -17,6 +20,8 @@ pub(crate) struct Names {
     pub(super) ids: HashMap<Arc<str>, ValueId>,
     pub(super) inputs: Vec<ValueId>,
     pub(super) outputs: Vec<(Arc<str>, ValueId)>,
+    /// The graphs that this one has replaced in a plan, oldest first.
+    pub(super) earlier: Vec<Arc<Names>>,
 }
 
 impl Names {
@@ -36,13 +41,36 @@ impl Names {
             Selector::Name(name) => {
                 self.ids.get(&**name).copied().ok_or_else(|| self.unknown(name))
             }
-            Selector::Handle { .. } => Err(error!(
-                InvalidInput,
-                "{} is a value of another graph than {:?}",
-                role(),
-                self.graph
-            )),
+            Selector::Handle { graph, value } => self.translate(*graph, *value, role),
         }
+    }
+
+    /// These names, for a plan that has had `previous` until now.
+    pub(crate) fn succeeding(&self, previous: &Self) -> Self {
+        let mut earlier = previous.earlier.clone();
+        if earlier.len() > REMEMBERED {
+            earlier.remove(1);
+        }
+        earlier.push(Arc::new(Self { earlier: Vec::new(), ..previous.clone() }));
+        Self { earlier, ..self.clone() }
+    }
+
+    /// Finds a replaced graph's value by its name: as an output if it was one, since that name stays.
+    #[cold]
+    fn translate(
+        &self,
+        graph: u64,
+        value: ValueId,
+        role: impl FnOnce() -> String,
+    ) -> Result<ValueId> {
+        let Some(old) = self.earlier.iter().find(|old| old.graph_id == graph) else {
+            let (role, graph) = (role(), &self.graph);
+            return Err(error!(InvalidInput, "{role} is a value of another graph than {graph:?}"));
+        };
+        let as_output = old.outputs.iter().find(|(_, output)| *output == value);
+        let as_output = as_output.filter(|_| !old.inputs.contains(&value));
+        let name = as_output.map_or(old.of(value), |(name, _)| name);
+        self.ids.get(name).copied().ok_or_else(|| self.unknown(name))
     }
 
     #[cold]

@@ -1,8 +1,10 @@
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::{GraphBuilder, Node, NodeInput, NodeOutputs, Origin, Value, ValueId};
+use super::{Condition, GraphBuilder, Node, NodeInput, NodeOutputs, Origin, Value, ValueId};
 use crate::error::error;
-use crate::{Port, Program, Tensor, Type};
+use crate::layer::{Layer, Layers};
+use crate::{Batching, Port, Program, Retry, Tensor, Type};
 
 /// A node under construction, from [`GraphBuilder::node`].
 #[derive(Debug)]
@@ -12,9 +14,12 @@ pub struct NodeBuilder<'a> {
     name: Arc<str>,
     program: Program,
     devices: Vec<Arc<str>>,
+    fallbacks: Vec<Arc<str>>,
     copies: usize,
+    layers: Option<Box<Layers>>,
     inputs: Vec<NodeInput>,
     after: Vec<ValueId>,
+    conditions: Vec<(ValueId, bool)>,
 }
 
 impl<'a> NodeBuilder<'a> {
@@ -25,9 +30,12 @@ impl<'a> NodeBuilder<'a> {
             name,
             program,
             devices: Vec::new(),
+            fallbacks: Vec::new(),
             copies: 1,
+            layers: None,
             inputs: Vec::new(),
             after: Vec::new(),
+            conditions: Vec::new(),
         }
     }
 
@@ -47,6 +55,63 @@ impl<'a> NodeBuilder<'a> {
         self
     }
 
+    /// Also loads the node on `device`, which gets a call only when the node's own devices are lost or
+    /// have each failed it. Without [`retry`](Self::retry), a call that fails with a
+    /// [transient](crate::Error::is_transient) error goes at once to each device in turn.
+    pub fn fallback(mut self, device: impl Into<Arc<str>>) -> Self {
+        self.fallbacks.push(device.into());
+        self.layers.get_or_insert_default();
+        self
+    }
+
+    /// Repeats a call that fails, on another replica if there is one. Only for kernels that are safe
+    /// to call twice with the same inputs.
+    pub fn retry(mut self, retry: Retry) -> Self {
+        self.layers.get_or_insert_default().retry = Some(retry);
+        self
+    }
+
+    /// Gives up on one attempt after `limit`, its wait for the device included, with
+    /// [`AttemptTimedOut`](crate::ErrorKind::AttemptTimedOut). Work that cannot be interrupted keeps
+    /// its slot until it ends, but the run does not wait for it.
+    pub fn attempt_timeout(mut self, limit: Duration) -> Self {
+        if limit.is_zero() {
+            self.note("its attempt time-out is zero");
+        }
+        self.layers.get_or_insert_default().attempt_timeout = Some(limit);
+        self
+    }
+
+    /// Lets several runs share one call. Only for kernels whose rows are independent.
+    pub fn batch(mut self, batching: Batching) -> Self {
+        if self.program.is_in_order() {
+            self.note("it takes one call at a time, in order, so it cannot be batched");
+        }
+        self.layers.get_or_insert_default().batching = Some(batching);
+        self
+    }
+
+    /// Wraps the kernel in a layer of your own. A call passes those in the order given, and then
+    /// retry, attempt time-out and batching.
+    pub fn layer(mut self, layer: impl Layer) -> Self {
+        self.layers.get_or_insert_default().custom.push(Box::new(layer));
+        self
+    }
+
+    /// Runs the node only if `condition` is true, and skips it otherwise.
+    ///
+    /// A skipped node's outputs are absent. A node that reads or waits for an absent value is skipped
+    /// too, unless it takes it as [optional](Self::optional_input) or is a
+    /// [merge](GraphBuilder::first_present). The node's parents run either way.
+    pub fn when(self, condition: Value<impl Condition>) -> Self {
+        self.require(condition, true)
+    }
+
+    /// As [`NodeBuilder::when`], if `condition` is false. An absent condition skips the node too.
+    pub fn unless(self, condition: Value<impl Condition>) -> Self {
+        self.require(condition, false)
+    }
+
     /// Loads the program this many times on each of its devices, for kernels that serve one call at a
     /// time. A call goes to the least busy copy.
     pub fn copies(mut self, copies: usize) -> Self {
@@ -60,7 +125,14 @@ impl<'a> NodeBuilder<'a> {
 
     /// Wires `value` to the kernel's next input.
     pub fn input<T>(self, value: Value<T>) -> Self {
-        self.wire(None, value)
+        self.wire(None, value, false)
+    }
+
+    /// Wires `value` to the kernel's next input, and runs the node even if it is absent; see
+    /// [`Call::has_input`](crate::Call::has_input). A kernel with a signature decides this
+    /// [itself](crate::Signature::optional_input).
+    pub fn optional_input<T>(self, value: Value<T>) -> Self {
+        self.wire(None, value, true)
     }
 
     /// Wires `values` to the kernel's next inputs.
@@ -71,7 +143,7 @@ impl<'a> NodeBuilder<'a> {
     /// Wires `value` to the input that the kernel's signature calls `port`. A node is wired all by
     /// name or all by position.
     pub fn named_input<T>(self, port: impl Into<Arc<str>>, value: Value<T>) -> Self {
-        self.wire(Some(port.into()), value)
+        self.wire(Some(port.into()), value, false)
     }
 
     /// Waits for `value` without reading it. A run that needs this node needs that value too.
@@ -131,12 +203,18 @@ impl<'a> NodeBuilder<'a> {
         value
     }
 
-    fn wire<T>(mut self, port: Option<Arc<str>>, value: Value<T>) -> Self {
+    fn require<T>(mut self, condition: Value<T>, expected: bool) -> Self {
+        let condition = self.own(condition, "a condition");
+        self.conditions.extend(condition.map(|condition| (condition, expected)));
+        self
+    }
+
+    fn wire<T>(mut self, port: Option<Arc<str>>, value: Value<T>, is_optional: bool) -> Self {
         if self.inputs.first().is_some_and(|first| first.port.is_some() != port.is_some()) {
             self.note("some inputs are wired by name and some by position");
         }
         if let Some(value) = self.own(value, format_args!("input {}", { self.inputs.len() })) {
-            self.inputs.push(NodeInput { port, value });
+            self.inputs.push(NodeInput { port, value, is_optional });
         }
         self
     }
@@ -159,7 +237,17 @@ impl<'a> NodeBuilder<'a> {
     }
 
     fn finish(self, outputs: NodeOutputs) {
-        let Self { graph, name, program, devices, copies, inputs, after } = self;
-        graph.add_node(Node { name, program, devices, copies, inputs, after, outputs });
+        self.graph.add_node(Node {
+            name: self.name,
+            program: self.program,
+            devices: self.devices,
+            fallbacks: self.fallbacks,
+            copies: self.copies,
+            layers: self.layers,
+            inputs: self.inputs,
+            after: self.after,
+            conditions: self.conditions,
+            outputs,
+        });
     }
 }

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::{Shared, ValueId};
+use super::{Optional, Shared, ValueId};
 use crate::Tensor;
 
 /// A handle to one value of one graph: an input, a constant or a node's output.
@@ -24,7 +24,22 @@ impl<T> Value<T> {
     pub fn shared(self) -> Shared<T> {
         Shared(self)
     }
+
+    /// Wires the value to a closure as an `Option<T>`, so that the node runs even if it is absent.
+    pub fn optional(self) -> Optional<T> {
+        Optional(self)
+    }
 }
+
+/// What can decide whether a node runs: a `bool`, or a tensor that holds one.
+pub trait Condition: Sealed + 'static {}
+
+pub trait Sealed {}
+
+impl Condition for bool {}
+impl Sealed for bool {}
+impl Condition for Tensor {}
+impl Sealed for Tensor {}
 
 impl<T> Clone for Value<T> {
     fn clone(&self) -> Self {

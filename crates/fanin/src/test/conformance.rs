@@ -247,7 +247,7 @@ impl<'a> Trial<'a> {
         self.wait("unloading", async {
             let used = || self.executor.devices()[0].memory_used;
             let before = used();
-            let second = self.executor.load(self.plan.graph()).await?;
+            let second = self.executor.load(&self.plan.graph()).await?;
             let runs = (0..4).map(|example| Ok(second.run(self.request(example)?)));
             let runs = runs.collect::<anyhow::Result<Vec<_>>>()?;
             self.executor.unload(&second).await;

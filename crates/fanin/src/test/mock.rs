@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use super::record::{Log, Recording};
 use super::{MockNode, RecordedCall};
 use crate::{
-    Call, Data, Device, DeviceInfo, Health, Kernel, KernelInfo, LoadContext, Program, Reply,
+    Call, Data, Device, DeviceInfo, Error, Health, Kernel, KernelInfo, LoadContext, Program, Reply,
     Tensor, async_trait,
 };
 
@@ -142,7 +142,8 @@ impl Kernel for MockKernel {
         }
         match tokio::spawn(work).await {
             Ok(reply) => reply,
-            Err(error) => std::panic::resume_unwind(error.try_into_panic()?),
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            Err(_) => Err(Error::runtime_stopped().into()),
         }
     }
 }

@@ -58,10 +58,6 @@ async fn bad_bindings_are_refused_before_any_node_starts() {
             both(1.0, 2.0).output(foreign),
             r#"requested output 0 is a value of another graph than "pair""#,
         ),
-        (
-            both(1.0, 2.0).cancel_on(Default::default()).cancel_on(Default::default()),
-            "`cancel_on` was called twice; give it a child token instead",
-        ),
         (both(1.0, 2.0).input("a", [1.0_f32]), r#""a" is bound twice"#),
         (both(1.0, 2.0).input("fixed", [1.0_f32]), r#""fixed" is a constant, bound at load"#),
         (

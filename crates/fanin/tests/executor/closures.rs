@@ -117,7 +117,8 @@ async fn misreading_a_call_is_an_error_that_leaves_the_input() {
         assert_eq!(wrong_type, "input 0: expected a Rust value of type u8, got f32[1]");
         assert_eq!(call.input(1).unwrap_err().to_string(), "there is no input 1: the node has 1");
         let input = call.take_input(0)?;
-        assert_eq!(call.input(0).unwrap_err().to_string(), "input 0 has been taken already");
+        let taken = call.input(0).unwrap_err().to_string();
+        assert_eq!(taken, "input 0 is absent, or has been taken already");
         Ok(input)
     });
     rig.assert_healthy().await;

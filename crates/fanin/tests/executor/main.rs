@@ -1,22 +1,33 @@
 //! The executor, through its public API.
 
+mod admission;
+mod batching;
 mod bindings;
+mod branches;
 mod buffers;
 mod cancellation;
 mod closures;
 mod conformance;
 mod devices;
 mod failures;
+mod foresight;
 mod graphs;
+mod layers;
+mod nesting;
+mod padding;
 mod pool;
+mod priorities;
 mod random;
+mod recovery;
 mod replicas;
 mod residency;
 mod runtimes;
 mod scale;
 mod scenarios;
 mod selection;
+mod sequences;
 mod shutdown;
 mod spans;
 mod states;
 mod support;
+mod versions;

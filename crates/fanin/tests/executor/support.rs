@@ -4,8 +4,8 @@ use std::time::Duration;
 use fanin::graph::NodeBuilder;
 use fanin::test::MockDevice;
 use fanin::{
-    Error, ErrorKind, Executor, ExecutorBuilder, Graph, GraphBuilder, Outputs, Plan, Program,
-    Request, Spec, Value,
+    Error, ErrorKind, Executor, ExecutorBuilder, Graph, GraphBuilder, Limits, Outputs, Plan,
+    Program, Request, Spec, Tensor, Value,
 };
 
 pub const MS: Duration = Duration::from_millis(1);
@@ -99,4 +99,32 @@ pub async fn settle() {
 
 pub fn alive_tasks() -> usize {
     tokio::runtime::Handle::current().metrics().num_alive_tasks()
+}
+
+/// The first number of every call that reached `mock`, in order of arrival.
+pub fn served(mock: &MockDevice) -> Vec<f32> {
+    batches(mock).iter().map(|numbers| numbers[0]).collect()
+}
+
+/// The first input of every call that reached `mock`, in order of arrival.
+pub fn batches(mock: &MockDevice) -> Vec<Vec<f32>> {
+    mock.calls().iter().map(|call| numbers(call.inputs[0].get().unwrap())).collect()
+}
+
+pub fn numbers(tensor: &Tensor) -> Vec<f32> {
+    tensor.as_slice().unwrap().to_vec()
+}
+
+/// What a kernel returns for a fault that passes.
+pub fn unavailable() -> anyhow::Error {
+    Error::new(ErrorKind::Unavailable, "try later").into()
+}
+
+/// A graph from `x` to `y` of one node called `a`, with these options.
+pub fn single(options: impl FnOnce(NodeBuilder<'_>) -> NodeBuilder<'_>) -> Graph {
+    from_x_to_y(|graph, x| options(mocked(graph, "a")).input(x).output())
+}
+
+pub fn limited(running: usize, queued: usize) -> ExecutorBuilder {
+    Executor::builder().limits(Limits::new().running(running).queued(queued))
 }

@@ -1,29 +1,61 @@
-use std::fmt;
-use std::sync::Arc;
+#[cfg(feature = "tower")]
+mod tower;
+mod versions;
 
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use arc_swap::ArcSwap;
 use futures::Stream;
+use parking_lot::Mutex;
+
+pub use versions::Retired;
 
 use crate::engine::{self, Loaded};
 use crate::error::error;
 use crate::graph::Key;
-use crate::{Graph, IntoRequest, Port, Request, Result, Run, Runs, Spec, Tensor, TensorMut};
+use crate::{
+    Graph, IntoRequest, Port, Request, Result, Run, Runs, Sequence, Spec, Tensor, TensorMut,
+};
 
 /// A graph that is loaded on its devices and ready to run. Cheap to clone.
 ///
 /// A plan keeps its executor alive. When the last clone is dropped, runs in flight go on, and then
 /// the plan's tasks end and its kernels are dropped.
 #[derive(Clone)]
-pub struct Plan(pub(crate) Arc<Loaded>);
+pub struct Plan(Arc<Versions>);
+
+struct Versions {
+    current: ArcSwap<Loaded>,
+    /// Those that may still have runs. `None` once the plan is unloaded.
+    open: Mutex<Option<Vec<Weak<Loaded>>>>,
+    replacing: tokio::sync::Mutex<()>,
+}
 
 impl Plan {
-    /// Starts a run, on the current Tokio runtime unless the executor was given one.
+    /// Starts a run, on the current Tokio runtime unless the executor was given one. If the
+    /// [`Limits`](crate::Limits) are reached, it [queues](Request::if_busy) first.
+    ///
+    /// Inside a node, use [`Call::run`](crate::Call::run).
     ///
     /// # Errors
     /// Every error comes from the returned future. A request with a missing, unknown, mistyped or
     /// misshapen binding fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) before any
     /// node starts.
     pub fn run(&self, request: Request) -> Run {
-        engine::start(&self.0, request)
+        engine::start(&self.0.current.load(), request, None)
+    }
+
+    /// Waits for admission once, for a whole loop of runs. `terms` gives them their deadline,
+    /// cancellation, priority and context, and names no inputs or outputs.
+    ///
+    /// # Errors
+    /// As a run that is refused, or that ends before it is admitted.
+    ///
+    /// # Cancel safety
+    /// Dropping the future leaves the queue.
+    pub async fn sequence(&self, terms: Request) -> Result<Sequence> {
+        Sequence::start(self, terms).await
     }
 
     /// Runs each of `requests`, with at most `in_flight` started and not yet yielded, so that
@@ -53,7 +85,7 @@ impl Plan {
     /// # Errors
     /// If there is no runtime, or the plan no longer takes runs.
     pub fn warm(&self, runs: usize) -> Result<()> {
-        engine::warm(&self.0, runs)
+        engine::warm(&self.current(), runs)
     }
 
     /// Zeroed host memory for the tensor called `key`, to fill as an input or to give to
@@ -63,12 +95,13 @@ impl Plan {
     /// # Errors
     /// If the graph has no such tensor, its element type is not declared, or `shape` is too large.
     pub fn alloc(&self, key: impl Key<Tensor>, shape: impl AsRef<[usize]>) -> Result<TensorMut> {
-        let value = self.graph().names().resolve(&key.selector(), || "the buffer's key".into())?;
-        let Port { name, ty } = &self.0.ports[value];
+        let plan = self.current();
+        let value = plan.names.resolve(&key.selector(), || "the buffer's key".into())?;
+        let Port { name, ty, .. } = &plan.ports[value];
         let dtype = ty.spec().and_then(Spec::dtype);
         let dtype = dtype
             .ok_or_else(|| error!(InvalidInput, "{name:?} has no element type: it is {ty}"))?;
-        let buffer = self.0.alloc(Some(value), dtype, shape.as_ref());
+        let buffer = plan.alloc(Some(value), dtype, shape.as_ref());
         buffer.map_err(|cause| error!(InvalidInput, "a buffer for {name:?}: {cause}"))
     }
 
@@ -77,13 +110,14 @@ impl Plan {
     /// # Errors
     /// If it is unloaded, its executor is shutting down, or every device of some node is lost.
     pub fn check_ready(&self) -> Result<()> {
-        self.0.states.check_open(self.graph())?;
-        self.0.fault().map_or(Ok(()), Err)
+        let plan = self.current();
+        plan.check_open()?;
+        plan.fault().map_or(Ok(()), Err)
     }
 
-    /// The graph that this plan runs.
-    pub fn graph(&self) -> &Graph {
-        &self.0.graph
+    /// The graph that this plan runs now.
+    pub fn graph(&self) -> Graph {
+        self.current().graph.clone()
     }
 }
 

@@ -1,16 +1,19 @@
-use std::any::type_name;
+mod derive;
+mod terms;
+
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use fanin_pool::Pool;
-use tokio::time::Instant;
 
+use self::derive::Layered;
 use crate::device::SlotShare;
 use crate::engine::{Lease, Mailbox};
 use crate::error::error;
 use crate::graph::NodeId;
 use crate::input_list::InputList;
-use crate::{CancellationToken, DType, Data, Error, Result, RunId, Tensor, TensorMut, Type};
+use crate::{DType, Data, Error, Result, Tensor, TensorMut, Type};
 
 /// One node's work for one run: its inputs, and its view of the run.
 ///
@@ -25,6 +28,7 @@ pub struct Call {
 }
 
 struct Claim {
+    layered: Option<Box<Layered>>,
     lease: Arc<Lease>,
     node: NodeId,
 }
@@ -32,7 +36,11 @@ struct Claim {
 impl Drop for Claim {
     #[inline]
     fn drop(&mut self) {
-        self.lease.state().mailbox(self.node).call_dropped();
+        let mailbox = self.lease.state().mailbox(self.node);
+        match self.layered {
+            None => mailbox.call_dropped(),
+            Some(_) => _ = mailbox.layered_calls.fetch_sub(1, Relaxed),
+        }
     }
 }
 
@@ -40,7 +48,7 @@ impl Call {
     #[inline]
     pub(crate) fn new(lease: Arc<Lease>, node: NodeId, inputs: InputList) -> Self {
         lease.state().mailbox(node).call_made();
-        Self { inputs, slot: None, claim: Claim { lease, node } }
+        Self { inputs, slot: None, claim: Claim { layered: None, lease, node } }
     }
 
     pub(crate) fn lease(&self) -> &Lease {
@@ -59,14 +67,23 @@ impl Call {
         self.claim.lease.state().mailbox(self.claim.node)
     }
 
-    /// As `is_cancelled`, on the run's own runtime.
-    pub(crate) fn has_ended(&self) -> bool {
-        self.claim.lease.has_ended()
-    }
-
     /// How many inputs the node has, taken ones included.
     pub fn input_count(&self) -> usize {
         self.inputs.len()
+    }
+
+    /// Whether the input at `index` is here: it is not absent, and has not been taken.
+    pub fn has_input(&self, index: usize) -> bool {
+        self.inputs.get(index).is_some_and(Option::is_some)
+    }
+
+    /// How much work the call is: the elements of its tensors and the bytes of their strings, without
+    /// the graph's constants. Costs are measured by it.
+    pub fn size(&self) -> usize {
+        let Claim { lease, node, .. } = &self.claim;
+        let inputs = self.inputs.iter().enumerate();
+        let own = inputs.filter(|&(index, _)| !lease.plan.is_constant(*node, index));
+        own.filter_map(|(_, input)| input.as_ref()).map(Data::size).sum()
     }
 
     /// The tensor at `index`.
@@ -140,18 +157,23 @@ impl Call {
         dtype: DType,
         shape: impl AsRef<[usize]>,
     ) -> Result<TensorMut> {
-        self.claim.lease.alloc_output(self.claim.node, index, dtype, shape.as_ref())
+        let Claim { layered, lease, node } = &self.claim;
+        let is_original = layered.as_ref().is_none_or(|layered| layered.is_original);
+        lease.alloc_output(*node, index, dtype, shape.as_ref(), is_original)
     }
 
-    /// The `T` that the request attached with [`Request::context`](crate::Request::context).
+    /// Zeroed memory for a layer to put in place of the input at `index`, from the node's device if that
+    /// supplies some.
     ///
     /// # Errors
-    /// If it attached none.
-    pub fn context<T: 'static>(&self) -> Result<&T> {
-        let found = self.claim.lease.context.iter().rev().find_map(Data::get);
-        found.ok_or_else(|| {
-            error!(InvalidInput, "the request has no context of type {}", type_name::<T>())
-        })
+    /// If the size overflows or memory runs out.
+    pub fn alloc_input(
+        &self,
+        index: usize,
+        dtype: DType,
+        shape: impl AsRef<[usize]>,
+    ) -> Result<TensorMut> {
+        self.claim.lease.alloc_input(self.claim.node, index, dtype, shape.as_ref())
     }
 
     /// The compute pool, on which blocking closures run. They can split a loop over its threads with
@@ -166,37 +188,17 @@ impl Call {
         pool.map_err(|cause| error!(KernelFailed, "cannot start the compute pool: {cause}"))
     }
 
-    /// The run's id.
-    pub fn run_id(&self) -> RunId {
-        self.claim.lease.id
-    }
-
     /// The name of the node.
     pub fn node(&self) -> &str {
         &self.claim.lease.plan.graph.node(self.claim.node).name
     }
 
-    /// When the run expires, if it does.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.claim.lease.deadline
-    }
-
-    /// Whether the run has failed, expired or been cancelled, so that nobody wants this result.
-    /// Cheap enough for a loop, on any thread.
-    pub fn is_cancelled(&self) -> bool {
-        self.claim.lease.has_ended_from_any_thread()
-    }
-
-    /// A token that fires when the run fails, expires or is cancelled, for work that outlives the
-    /// kernel's future. Cancelling it cancels the run.
-    pub fn cancellation(&self) -> &CancellationToken {
-        self.claim.lease.share_token()
-    }
-
     #[cold]
     fn absent(&self, index: usize) -> Error {
         match self.inputs.len() {
-            count if index < count => error!(KernelFailed, "input {index} has been taken already"),
+            count if index < count => {
+                error!(KernelFailed, "input {index} is absent, or has been taken already")
+            }
             count => error!(KernelFailed, "there is no input {index}: the node has {count}"),
         }
     }

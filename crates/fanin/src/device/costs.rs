@@ -1,0 +1,105 @@
+//! How long a node's calls have taken, by their size.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+/// Few, so that the estimates follow a device that slows down or recovers.
+const KEPT: usize = 5;
+const CLASSES_PER_DOUBLING: f64 = 4.0;
+/// Refused work is not measured, so a sample that is grounds for refusal has to expire.
+const SHELF_LIFE: Duration = Duration::from_secs(1);
+
+/// The latest samples in each class of sizes. Estimates assume that more work takes no less time.
+#[derive(Default)]
+pub(super) struct Costs(BTreeMap<u32, VecDeque<Sample>>);
+
+struct Sample {
+    /// One more than the size, so never zero.
+    weight: f64,
+    took: Duration,
+    ended: Instant,
+}
+
+impl Sample {
+    fn is_fresh(&self, now: Instant) -> bool {
+        now.saturating_duration_since(self.ended) <= SHELF_LIFE + self.took * 2
+    }
+}
+
+fn weight(size: usize) -> f64 {
+    size as f64 + 1.0
+}
+
+fn class(size: usize) -> u32 {
+    (weight(size).log2() * CLASSES_PER_DOUBLING) as u32
+}
+
+/// The seconds that stand `share` of the way from the shortest to the longest.
+fn quantile(seconds: impl Iterator<Item = f64>, share: f64) -> Option<Duration> {
+    let mut sorted: SmallVec<[f64; KEPT]> = seconds.collect();
+    sorted.sort_unstable_by(f64::total_cmp);
+    let chosen = sorted[(sorted.len().checked_sub(1)? as f64 * share) as usize];
+    // Far beyond any deadline, and far from overflowing a sum.
+    Some(Duration::from_secs_f64(chosen.min(1e9)))
+}
+
+impl Costs {
+    pub(super) fn record(&mut self, size: usize, took: Duration, ended: Instant) {
+        let samples = self.0.entry(class(size)).or_default();
+        samples.truncate(KEPT - 1);
+        samples.push_front(Sample { weight: weight(size), took, ended });
+    }
+
+    /// What work of this size cannot be expected to beat: the median of recent work that was no
+    /// larger. One sample is no evidence, since a first call is often slow.
+    pub(super) fn at_least(&self, size: usize, now: Instant) -> Duration {
+        let median = |samples: &VecDeque<Sample>| {
+            let fresh = samples.iter().filter(|sample| sample.is_fresh(now));
+            fresh.clone().nth(1)?;
+            let scaled = |s: &Sample| s.took.as_secs_f64() * (weight(size) / s.weight).min(1.0);
+            quantile(fresh.map(scaled), 0.5)
+        };
+        let mut no_larger = self.0.range(..=class(size)).rev();
+        no_larger.find_map(|(_, samples)| median(samples)).unwrap_or_default()
+    }
+
+    pub(super) fn typical(&self, size: usize) -> Option<Duration> {
+        self.estimate(size, 0.5)
+    }
+
+    /// What most work of this size will not exceed.
+    pub(super) fn at_most(&self, size: usize) -> Option<Duration> {
+        self.estimate(size, 0.75)
+    }
+
+    /// This size's part of the most efficient batch that it could be in.
+    pub(super) fn in_a_batch(&self, size: usize) -> Option<Duration> {
+        let part = |samples: &VecDeque<Sample>| {
+            quantile(samples.iter().map(|s| s.took.as_secs_f64() * weight(size) / s.weight), 0.5)
+        };
+        let parts = self.0.range(class(size)..).filter_map(|(_, samples)| part(samples));
+        parts.chain(self.typical(size)).min()
+    }
+
+    /// The median of the slowest class that has been seen lately.
+    pub(super) fn slowest(&self, now: Instant) -> Duration {
+        let median = |samples: &VecDeque<Sample>| {
+            let fresh = samples.iter().filter(|sample| sample.is_fresh(now));
+            quantile(fresh.map(|sample| sample.took.as_secs_f64()), 0.5)
+        };
+        self.0.values().filter_map(median).max().unwrap_or_default()
+    }
+
+    /// The lower of what the next larger work took, and the next smaller work scaled up.
+    fn estimate(&self, size: usize, share: f64) -> Option<Duration> {
+        let scaled = |s: &Sample| s.took.as_secs_f64() * (weight(size) / s.weight).max(1.0);
+        let nearest =
+            [self.0.range(..=class(size)).next_back(), self.0.range(class(size)..).next()];
+        let estimate =
+            |(_, samples): (_, &VecDeque<_>)| quantile(samples.iter().map(scaled), share);
+        nearest.into_iter().flatten().filter_map(estimate).min()
+    }
+}

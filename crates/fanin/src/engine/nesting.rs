@@ -1,0 +1,114 @@
+//! Runs inside runs, and the steps of a sequence.
+
+use std::cell::Cell;
+use std::sync::Arc;
+
+use super::{Lease, Loaded, Schedule};
+use crate::device::Attached;
+use crate::error::error;
+use crate::{CancellationToken, Data, Priority, Request, Result};
+
+/// Recursion without end becomes an error, not exhausted memory.
+const DEEPEST: usize = 32;
+
+/// What a nested run takes over.
+pub(crate) struct Parent<'a> {
+    pub(crate) lease: &'a Arc<Lease>,
+    pub(crate) token: &'a CancellationToken,
+    pub(crate) deadline: Option<tokio::time::Instant>,
+    pub(crate) priority: Priority,
+    pub(crate) context: &'a [Data],
+    /// The device on which the parent has a slot that others wait for.
+    pub(crate) holds: Option<Arc<Attached>>,
+}
+
+/// A nested run's link to its parent, which it keeps from ending.
+pub(super) struct Lineage {
+    pub(super) parent: Arc<Lease>,
+    holds: Option<Arc<Attached>>,
+}
+
+impl Parent<'_> {
+    /// Adds the parent's terms to the request's own.
+    pub(super) fn bequeath(self, request: &mut Request) -> Box<Lineage> {
+        request.id.get_or_insert(self.lease.id);
+        request.priority.get_or_insert(self.priority);
+        request.tokens.insert(0, self.token.clone());
+        request.context.splice(..0, self.context.iter().cloned());
+        request.deadline = request.deadline.into_iter().chain(self.deadline).min();
+        Box::new(Lineage { parent: self.lease.clone(), holds: self.holds })
+    }
+}
+
+impl Lineage {
+    /// This link, its parent's, and so on.
+    fn links(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |link| link.parent.lineage.as_deref())
+    }
+
+    pub(super) fn is_admitted_by(&self, plan: &Loaded) -> bool {
+        self.links().any(|link| Arc::ptr_eq(&link.parent.plan.executor, &plan.executor))
+    }
+
+    pub(super) fn is_in_a_sequence(&self) -> bool {
+        self.links().any(|link| link.parent.is_sequence())
+    }
+
+    /// Refuses a run that could wait for something that one of its ancestors holds.
+    pub(super) fn check(&self, plan: &Arc<Loaded>, schedule: &Schedule) -> Result<()> {
+        let graph = plan.graph.name();
+        if self.links().count() > DEEPEST {
+            return Err(error!(InvalidGraph, "runs are nested over {DEEPEST} deep, in {graph:?}"));
+        }
+        let deadlock = |what: String| {
+            error!(InvalidGraph, "a nested run of graph {graph:?} could deadlock: it needs {what}")
+        };
+        for Self { parent, holds } in self.links() {
+            let mut desks = schedule.needed().flat_map(|node| &plan.desks[node]);
+            if let Some(held) = holds
+                && desks.any(|desk| Arc::ptr_eq(&desk.device, held))
+            {
+                let device = &held.name;
+                return Err(deadlock(format!(
+                    "a slot of device {device:?}, and the node that waits for it holds one"
+                )));
+            }
+            if Arc::ptr_eq(&parent.plan, plan)
+                && !parent.is_sequence()
+                && let Some(&node) =
+                    schedule.in_order.iter().find(|node| parent.schedule.in_order.contains(node))
+            {
+                let node = &plan.graph.node(node).name;
+                return Err(deadlock(format!("a turn at node {node:?}, after its own parent's")));
+            }
+        }
+        Ok(())
+    }
+}
+
+thread_local! {
+    static INSIDE: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Marks this thread as inside a kernel, so that a run which it starts does not queue behind its own.
+pub(crate) struct InsideNode {
+    outer: usize,
+}
+
+impl InsideNode {
+    #[inline]
+    pub(crate) fn of(executor: usize) -> Self {
+        Self { outer: INSIDE.replace(executor) }
+    }
+
+    pub(super) fn is(executor: usize) -> bool {
+        INSIDE.get() == executor
+    }
+}
+
+impl Drop for InsideNode {
+    #[inline]
+    fn drop(&mut self) {
+        INSIDE.set(self.outer);
+    }
+}

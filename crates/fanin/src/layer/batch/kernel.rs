@@ -1,0 +1,151 @@
+//! One call's way through the batcher.
+
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::Arc;
+
+use anyhow::Context;
+use futures::future::{Either, select};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use tokio::sync::oneshot;
+
+use super::layout::{Form, Layout};
+use super::room::{Batch, Failure, Room, Seat, Waiter};
+use super::{Batching, rows};
+use crate::layer::{ReservedSlot, Site};
+use crate::{Call, Error, Kernel, KernelInfo, Reply, Result, async_trait};
+
+/// How many parts of one split call queue at once: enough for replicas, and few enough for other calls
+/// to get in between.
+const PIECES_AT_ONCE: usize = 8;
+
+pub(super) struct Batched {
+    inner: Arc<dyn Kernel>,
+    room: Arc<Room>,
+}
+
+enum Turn {
+    Alone(ReservedSlot),
+    Together(Seat),
+}
+
+#[async_trait]
+impl Kernel for Batched {
+    fn info(&self) -> &KernelInfo {
+        self.inner.info()
+    }
+
+    async fn call(&self, call: Call) -> anyhow::Result<Reply> {
+        let (layout, most) = (&self.room.layout, self.room.options.max_rows);
+        let form = layout.form(&call)?;
+        if form.rows == 0 {
+            return Ok(rows::none(&call, self.info().signature())?);
+        }
+        if form.rows <= most {
+            return self.submit(call, form).await;
+        }
+        let (whole, form) = (&call, &form);
+        let submit_from = |start: usize| async move {
+            let rows = most.min(form.rows - start);
+            let piece = layout.piece(whole, start..start + rows)?;
+            let reply = self.submit(piece, Form { rows, ..form.clone() }).await?;
+            anyhow::Ok(reply.into_iter().collect())
+        };
+        let pieces = stream::iter((0..form.rows).step_by(most)).map(submit_from);
+        let pieces = pieces.buffered(PIECES_AT_ONCE).try_collect().await?;
+        rows::rejoin(call, form.rows, pieces).await
+    }
+}
+
+impl Batched {
+    pub(super) fn new(
+        inner: Arc<dyn Kernel>,
+        site: Site,
+        options: Batching,
+        layout: Layout,
+    ) -> Self {
+        Self { inner, room: Arc::new(Room::new(site, options, layout)) }
+    }
+
+    async fn submit(&self, call: Call, form: Form) -> anyhow::Result<Reply> {
+        let Seat { batch, first_row, members } = match self.wait_for_turn(&call, &form).await? {
+            Turn::Alone(slot) => return self.call_alone(call.with_slot(slot), &form).await,
+            Turn::Together(seat) => seat,
+        };
+        match batch.await {
+            Ok(outputs) => self.room.layout.share(call, &form, first_row, &outputs).await,
+            Err(Failure::Reply(error)) => Err(error.into()),
+            Err(Failure::Call(error)) if error.is_transient() => Err(error.into()),
+            Err(Failure::Call(_)) if self.room.options.isolates => {
+                self.call_alone(call, &form).await
+            }
+            Err(Failure::Call(error)) => {
+                let message = format!("a batch that {members} calls shared failed: {error}");
+                Err(error).context(message)
+            }
+        }
+    }
+
+    async fn call_alone(&self, call: Call, form: &Form) -> anyhow::Result<Reply> {
+        Ok(self.room.layout.check(self.inner.call(call).await?, form)?.into())
+    }
+
+    /// Waits for a slot, or to be taken along by a call that has got one.
+    async fn wait_for_turn(&self, call: &Call, form: &Form) -> anyhow::Result<Turn> {
+        let (invite, mut invited) = oneshot::channel();
+        let place = self.room.enter(Waiter { call: call.fork(), form: form.clone(), invite });
+        let reserving = async {
+            let patience = self.room.patience(call, form);
+            if !patience.is_zero() {
+                tokio::time::sleep(patience).await;
+            }
+            self.room.site.reserve(call).await
+        };
+        let slot = match select(&mut invited, pin!(reserving)).await {
+            Either::Left((seat, _)) => return Ok(Turn::Together(seat?)),
+            Either::Right((slot, _)) => slot,
+        };
+        let members = place.gather(slot.as_ref().ok());
+        match members.len() {
+            0 => drop(slot),
+            1 => return Ok(Turn::Alone(slot?)),
+            _ => self.seat(members, slot?),
+        }
+        Ok(Turn::Together(invited.await?))
+    }
+
+    fn seat(&self, waiters: Vec<Waiter>, slot: ReservedSlot) {
+        let members = waiters.len();
+        let form = waiters[1..].iter().fold(waiters[0].form.clone(), |all, it| all.plus(&it.form));
+        let (calls, invites): (Vec<_>, Vec<_>) =
+            waiters.into_iter().map(|it| (it.call, (it.invite, it.form.rows))).unzip();
+        let batch = self.batch(calls, form, slot);
+        let mut first_row = 0;
+        for (invite, rows) in invites {
+            _ = invite.send(Seat { batch: batch.clone(), first_row, members });
+            first_row += rows;
+        }
+    }
+
+    fn batch(&self, mut calls: Vec<Call>, form: Form, slot: ReservedSlot) -> Batch {
+        let (inner, room) = (self.inner.clone(), self.room.clone());
+        let elements = room.layout.width(&calls[0], &form).saturating_mul(form.rows);
+        let merge = {
+            let (room, form) = (room.clone(), form.clone());
+            move || {
+                let inputs = room.layout.join(&calls, &form)?;
+                Ok(calls.remove(0).merge(calls, inputs).with_slot(slot))
+            }
+        };
+        let calling = async move { inner.call(rows::copying(elements, merge).await?).await };
+        let outcome = async move {
+            let reply: Result<Reply> = match AssertUnwindSafe(calling).catch_unwind().await {
+                Ok(reply) => reply.map_err(Error::from),
+                Err(payload) => Err(Error::from_panic(&*payload)),
+            };
+            let outputs = room.layout.check(reply.map_err(Failure::Call)?, &form);
+            outputs.map(Arc::from).map_err(Failure::Reply)
+        };
+        outcome.boxed().shared()
+    }
+}

@@ -1,0 +1,212 @@
+//! Which of a kernel's inputs have rows, and which of its axes may be padded.
+
+use std::sync::Arc;
+
+use anyhow::{Context, bail, ensure};
+use smallvec::SmallVec;
+
+use super::Batching;
+use crate::error::{error, listing};
+use crate::layer::Site;
+use crate::{Call, Dim, Port, Result, Signature, Spec, Tensor};
+
+/// For each axis, which of the padded dimensions it is. Empty if that is not known.
+pub(super) type Axes = Vec<Option<usize>>;
+pub(super) type Shape = SmallVec<[usize; 4]>;
+
+pub(super) struct Layout {
+    pub(super) inputs: Vec<Input>,
+    pub(super) outputs: Vec<Axes>,
+    padded_dims: usize,
+}
+
+pub(super) struct Input {
+    name: Arc<str>,
+    kind: Kind,
+    pub(super) axes: Axes,
+    pub(super) filler: Option<Tensor>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Rows,
+    Shared,
+    Constant,
+}
+
+/// How large a call or a batch is.
+#[derive(Clone)]
+pub(super) struct Form {
+    pub(super) rows: usize,
+    /// One for each padded dimension.
+    pub(super) extents: Shape,
+}
+
+impl Form {
+    pub(super) fn plus(&self, other: &Self) -> Self {
+        let extents = self.extents.iter().zip(&other.extents).map(|(&a, &b)| a.max(b));
+        Self { rows: self.rows + other.rows, extents: extents.collect() }
+    }
+
+    /// `shape`, with this many rows and these extents.
+    pub(super) fn apply(&self, shape: &[usize], axes: &Axes) -> Shape {
+        let extent = |(axis, &own): (usize, &usize)| match axes.get(axis) {
+            _ if axis == 0 => self.rows,
+            Some(&Some(dim)) => self.extents[dim],
+            _ => own,
+        };
+        shape.iter().enumerate().map(extent).collect()
+    }
+}
+
+fn dims(port: &Port) -> Option<&[Dim]> {
+    port.ty().spec().and_then(Spec::dims)
+}
+
+impl Layout {
+    pub(super) fn new(
+        options: &Batching,
+        signature: Option<&Signature>,
+        site: &Site,
+    ) -> anyhow::Result<Self> {
+        let axes = |port: &Port| -> Axes {
+            let padded = |dim: &Dim| {
+                options.padded_dims.iter().position(|name| *dim == Dim::Named(name.clone()))
+            };
+            dims(port).unwrap_or_default().iter().map(padded).collect()
+        };
+        let mut inputs = Vec::new();
+        for (index, wired) in site.inputs().iter().enumerate() {
+            let declared = signature.map(|signature| &signature.inputs()[index]);
+            let port = declared.or(wired.as_ref().map(|wired| &wired.port));
+            let port = port.context("an input is neither wired nor declared")?;
+            let name: Arc<str> = port.name().into();
+            let kind = match wired {
+                Some(wired) if wired.is_constant => Kind::Constant,
+                None => Kind::Constant,
+                _ if port.ty().spec().is_none() => {
+                    bail!("input {name:?} cannot be batched: it is {}", port.ty())
+                }
+                _ if options.shared.contains(&name) || dims(port) == Some(&[]) => Kind::Shared,
+                _ => Kind::Rows,
+            };
+            if kind == Kind::Rows && declared.is_some() {
+                check_rows("input", port)?;
+            }
+            let filler = options.fillers.iter().rev().find(|(input, _)| *input == name);
+            let filler = filler.map(|(_, filler)| filler.clone());
+            if let Some(dtype) = filler.as_ref().map(Tensor::dtype) {
+                let fits = port.ty().spec().is_some_and(|spec| spec.overlaps(&Spec::of(dtype)));
+                ensure!(fits, "input {name:?} is padded with {dtype}, but it is {}", port.ty());
+            }
+            inputs.push(Input { name, kind, axes: declared.map(axes).unwrap_or_default(), filler });
+        }
+        ensure!(inputs.iter().any(|input| input.kind == Kind::Rows), "no input has rows to batch");
+        for name in options.shared.iter().chain(options.fillers.iter().map(|(name, _)| name)) {
+            let known = || listing(inputs.iter().map(|input| &*input.name));
+            let is_known = inputs.iter().any(|input| input.name == *name);
+            ensure!(is_known, "its batching names no input {name:?} (inputs: {})", known());
+        }
+
+        let outputs = signature.map(Signature::outputs).unwrap_or_default();
+        outputs.iter().try_for_each(|port| check_rows("output", port))?;
+        let outputs = outputs.iter().map(axes).collect();
+        let layout = Self { inputs, outputs, padded_dims: options.padded_dims.len() };
+        if layout.padded_dims > 0 {
+            let signature = signature.context("padding needs a kernel with a signature")?;
+            layout.check_padding(options, signature)?;
+        }
+        Ok(layout)
+    }
+
+    fn check_padding(&self, options: &Batching, signature: &Signature) -> anyhow::Result<()> {
+        for (dim, name) in options.padded_dims.iter().enumerate() {
+            let mut having = self.inputs.iter().filter(|input| input.axes.contains(&Some(dim)));
+            ensure!(having.clone().next().is_some(), "no input has a dimension {name:?} to pad");
+            if let Some(input) = having.find(|it| it.kind != Kind::Rows || it.axes[0] == Some(dim))
+            {
+                bail!("dimension {name:?} cannot be padded in input {:?}", input.name);
+            }
+        }
+        let named: Vec<_> = signature.inputs().iter().filter_map(dims).flatten().collect();
+        let is_known = |dim: &Dim| match dim {
+            Dim::Fixed(_) => true,
+            dim => *dim != Dim::Free && named.contains(&dim),
+        };
+        let is_unknown =
+            |port: &&Port| !dims(port).is_some_and(|dims| dims[1..].iter().all(is_known));
+        match signature.outputs().iter().find(is_unknown) {
+            None => Ok(()),
+            Some(port) => bail!(
+                "output {:?} could not be trimmed after padding: it is {}, and each axis after the \
+                 first must be fixed or named like an input's",
+                port.name(),
+                port.ty()
+            ),
+        }
+    }
+
+    /// The call's input at `index`, if it has rows.
+    pub(super) fn rows_at<'a>(&self, call: &'a Call, index: usize) -> Option<&'a Tensor> {
+        let has_rows = self.inputs[index].kind == Kind::Rows && call.has_input(index);
+        has_rows.then(|| call.input(index).ok())?.filter(|tensor| !tensor.shape().is_empty())
+    }
+
+    fn with_rows<'a>(&'a self, call: &'a Call) -> impl Iterator<Item = (&'a Input, &'a Tensor)> {
+        let inputs = self.inputs.iter().enumerate();
+        inputs.filter_map(|(index, input)| Some((input, self.rows_at(call, index)?)))
+    }
+
+    pub(super) fn form(&self, call: &Call) -> Result<Form> {
+        let (first, tensor) = (self.with_rows(call).next())
+            .ok_or_else(|| error!(InvalidInput, "no input has rows to batch"))?;
+        let mut form =
+            Form { rows: tensor.shape()[0], extents: Shape::from_elem(0, self.padded_dims) };
+        for (input, tensor) in self.with_rows(call) {
+            if tensor.shape()[0] != form.rows {
+                return Err(error!(
+                    InvalidInput,
+                    "input {:?} is {tensor}, but {:?} has {} rows",
+                    input.name,
+                    first.name,
+                    form.rows
+                ));
+            }
+            for (dim, &extent) in input.axes.iter().zip(tensor.shape()) {
+                dim.iter().for_each(|&dim| form.extents[dim] = extent);
+            }
+        }
+        Ok(form)
+    }
+
+    /// How many elements one row has in all inputs, in a batch of `form` that `call` is in.
+    pub(super) fn width(&self, call: &Call, form: &Form) -> usize {
+        let width = |(input, tensor): (&Input, &Tensor)| {
+            let shape = form.apply(tensor.shape(), &input.axes);
+            shape[1..].iter().fold(1_usize, |width, &extent| width.saturating_mul(extent))
+        };
+        self.with_rows(call).map(width).fold(0, usize::saturating_add)
+    }
+
+    /// Whether the two can be in one batch. Tensors on a device cannot be joined.
+    pub(super) fn can_join(&self, ours: &Call, theirs: &Call, form: &Form) -> bool {
+        self.inputs.iter().enumerate().all(|(index, input)| {
+            let tensor =
+                |call: &'_ Call| call.has_input(index).then(|| call.input(index).ok().cloned());
+            match (self.rows_at(ours, index), self.rows_at(theirs, index)) {
+                (Some(a), Some(b)) => {
+                    (a.dtype(), a.space(), b.space()) == (b.dtype(), None, None)
+                        && form.apply(a.shape(), &input.axes) == form.apply(b.shape(), &input.axes)
+                }
+                _ => input.kind == Kind::Constant || tensor(ours) == tensor(theirs),
+            }
+        })
+    }
+}
+
+fn check_rows(side: &str, port: &Port) -> anyhow::Result<()> {
+    let has_rows =
+        port.ty().spec().is_some() && !matches!(dims(port), Some([] | [Dim::Fixed(_), ..]));
+    ensure!(has_rows, "{side} {:?} cannot follow a batch: it is {}", port.name(), port.ty());
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! Dynamic batching.
+//!
+//! There is no batcher task. Every call waits in its device's queue, and the one that gets a slot takes
+//! others that are still waiting along. So batches form exactly while the device is busy.
+
+mod kernel;
+mod layout;
+mod room;
+mod rows;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Layer, Site};
+use crate::{Element, Kernel, Tensor};
+
+/// How a node joins calls along their first axis, for
+/// [`NodeBuilder::batch`](crate::graph::NodeBuilder::batch).
+///
+/// Calls that wait for a busy device go in together if their other axes are alike, as far as every
+/// deadline allows. Each gets its own rows back. Constants and scalars have no rows.
+///
+/// ```
+/// # use fanin::Batching;
+/// // Up to 16 rows, with at most 256 elements of padding.
+/// let batching = Batching::new(16).pad(["sequence_length"], 256);
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Batching {
+    max_rows: usize,
+    padded_dims: Vec<Arc<str>>,
+    padding_budget: usize,
+    fillers: Vec<(Arc<str>, Tensor)>,
+    shared: Vec<Arc<str>>,
+    wait: Duration,
+    isolates: bool,
+}
+
+impl Batching {
+    /// At most `max_rows` rows in one call. A request with more is split, and rejoined in order.
+    pub fn new(max_rows: usize) -> Self {
+        Self {
+            max_rows,
+            padded_dims: Vec::new(),
+            padding_budget: 0,
+            fillers: Vec::new(),
+            shared: Vec::new(),
+            wait: Duration::ZERO,
+            isolates: true,
+        }
+    }
+
+    /// Also joins calls that differ in the dimensions that the kernel's signature calls `dims`. Inputs
+    /// are padded at the end, with at most `budget` elements in the whole batch, and outputs that have
+    /// those dimensions are trimmed again.
+    ///
+    /// Only for a kernel that ignores padding, as one does that takes an attention mask.
+    pub fn pad(
+        mut self,
+        dims: impl IntoIterator<Item = impl Into<Arc<str>>>,
+        budget: usize,
+    ) -> Self {
+        self.padded_dims = dims.into_iter().map(Into::into).collect();
+        self.padding_budget = budget;
+        self
+    }
+
+    /// Pads the kernel's `input` with `value` in place of zero.
+    pub fn pad_with(mut self, input: impl Into<Arc<str>>, value: impl Element) -> Self {
+        self.fillers.push((input.into(), Tensor::scalar(value)));
+        self
+    }
+
+    /// Treats `input` as a setting without rows: a batch has one, and only calls in which it is equal
+    /// go together. Use the kernel's name for it or, if it has no signature, the graph's.
+    pub fn share(mut self, input: impl Into<Arc<str>>) -> Self {
+        self.shared.push(input.into());
+        self
+    }
+
+    /// Holds a call up to this long for others, unless its batch fills or its deadline nears. By default
+    /// none waits, so a device without a limit on slots gets no batches.
+    pub fn wait(mut self, wait: Duration) -> Self {
+        self.wait = wait;
+        self
+    }
+
+    /// Whether the members of a failed batch are each tried alone, so that a bad request fails no other.
+    /// On by default. A [transient](crate::Error::is_transient) error goes to them all either way.
+    pub fn isolate(mut self, isolates: bool) -> Self {
+        self.isolates = isolates;
+        self
+    }
+}
+
+impl Layer for Batching {
+    fn wrap(&self, inner: Arc<dyn Kernel>, site: &Site) -> anyhow::Result<Arc<dyn Kernel>> {
+        anyhow::ensure!(self.max_rows > 0, "a batch needs room for at least 1 row");
+        let layout = layout::Layout::new(self, inner.info().signature(), site)?;
+        Ok(Arc::new(kernel::Batched::new(inner, site.clone(), self.clone(), layout)))
+    }
+}

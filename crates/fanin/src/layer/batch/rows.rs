@@ -1,0 +1,192 @@
+//! Joins calls' rows, and takes them apart again.
+
+use std::ops::Range;
+
+use super::layout::{Axes, Form, Input, Layout, Shape};
+use crate::error::error;
+use crate::{Call, Data, Dim, Error, Port, Reply, Result, Signature, Spec, Tensor, TensorMut};
+
+/// Copying more elements than this would hold up a Tokio worker for over about 100 µs.
+const COPIED_IN_PLACE: usize = 1 << 17;
+const NO_AXES: &Axes = &Vec::new();
+
+pub(super) async fn copying<T: Send + 'static>(
+    elements: usize,
+    copy: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    if elements <= COPIED_IN_PLACE {
+        return copy();
+    }
+    match tokio::task::spawn_blocking(copy).await {
+        Err(stopped) if stopped.is_cancelled() => Err(Error::runtime_stopped().into()),
+        copied => copied?,
+    }
+}
+
+fn input_or_absent(call: &Call, index: usize) -> Data {
+    call.data(index).cloned().unwrap_or_else(|_| Data::absent())
+}
+
+impl Layout {
+    /// The inputs of a batch of `form`.
+    pub(super) fn join(&self, members: &[Call], form: &Form) -> anyhow::Result<Vec<Data>> {
+        let join = |(index, input): (usize, &Input)| {
+            let Some(first) = self.rows_at(&members[0], index) else {
+                return Ok(input_or_absent(&members[0], index));
+            };
+            let shape = form.apply(first.shape(), &input.axes);
+            let mut joined = members[0].alloc_input(index, first.dtype(), shape)?;
+            input.filler.iter().try_for_each(|filler| joined.fill(filler))?;
+            stack(joined, members.iter().filter_map(|member| self.rows_at(member, index)))
+        };
+        self.inputs.iter().enumerate().map(join).collect()
+    }
+
+    /// A call for some of `call`'s rows.
+    pub(super) fn piece(&self, call: &Call, rows: Range<usize>) -> anyhow::Result<Call> {
+        let input = |index| match self.rows_at(call, index) {
+            Some(tensor) => tensor.rows(rows.clone()).map(Data::from),
+            None => Ok(input_or_absent(call, index)),
+        };
+        Ok(call.with_inputs((0..self.inputs.len()).map(input).collect::<Result<Vec<_>, _>>()?))
+    }
+
+    /// The outputs, if they follow a call of `form`.
+    pub(super) fn check(&self, reply: Reply, form: &Form) -> Result<Vec<Data>> {
+        let check = |(index, data): (usize, Data)| {
+            let shape = data.get::<Tensor>().map(Tensor::shape).filter(|shape| !shape.is_empty());
+            let expected = shape.map(|shape| form.apply(shape, self.output_axes(index)));
+            if data.is_absent() || shape.is_some() && shape == expected.as_deref() {
+                return Ok(data);
+            }
+            let expected = match expected {
+                Some(expected) if expected[1..] != shape.unwrap_or_default()[1..] => {
+                    format!("shape {expected:?}")
+                }
+                _ => format!("{} rows", form.rows),
+            };
+            let got = data.ty();
+            Err(error!(
+                InvalidReply,
+                "output {index} does not follow the batch: expected {expected}, got {got}"
+            ))
+        };
+        reply.into_iter().enumerate().map(check).collect()
+    }
+
+    /// One member's part of a batch's outputs. Only what was padded is copied.
+    pub(super) async fn share(
+        &self,
+        call: Call,
+        form: &Form,
+        first_row: usize,
+        outputs: &[Data],
+    ) -> anyhow::Result<Reply> {
+        let (mut parts, mut trims) = (Vec::new(), Vec::new());
+        for (index, output) in outputs.iter().enumerate() {
+            let Some(tensor) = output.get::<Tensor>() else {
+                parts.push(output.clone());
+                continue;
+            };
+            let rows = tensor.rows(first_row..first_row + form.rows)?;
+            let shape = form.apply(rows.shape(), self.output_axes(index));
+            if *shape != *rows.shape() {
+                trims.push((index, shape, vec![rows.clone()]));
+            }
+            parts.push(rows.into());
+        }
+        assemble(call, parts, trims).await
+    }
+
+    fn output_axes(&self, index: usize) -> &Axes {
+        self.outputs.get(index).unwrap_or(NO_AXES)
+    }
+}
+
+/// The outputs of a call that was split into `pieces`.
+pub(super) async fn rejoin(
+    call: Call,
+    rows: usize,
+    pieces: Vec<Vec<Data>>,
+) -> anyhow::Result<Reply> {
+    let row_types = |piece: &Vec<Data>| -> Vec<_> {
+        let row_type = |tensor: &Tensor| (tensor.dtype(), Shape::from(&tensor.shape()[1..]));
+        piece.iter().map(|output| output.get().map(row_type)).collect()
+    };
+    if let Some(other) = pieces.iter().find(|piece| row_types(piece) != row_types(&pieces[0])) {
+        let first = &pieces[0];
+        let unlike = error!(
+            InvalidReply,
+            "the parts of a split call cannot be rejoined: one gave {first:?}, another {other:?}"
+        );
+        return Err(unlike.into());
+    }
+    let form = Form { rows, extents: Shape::new() };
+    let stacks = pieces[0].iter().enumerate().filter_map(|(index, output)| {
+        let shape = form.apply(output.get::<Tensor>()?.shape(), NO_AXES);
+        Some((
+            index,
+            shape,
+            pieces.iter().filter_map(|piece| piece[index].get().cloned()).collect(),
+        ))
+    });
+    assemble(call, pieces[0].clone(), stacks.collect()).await
+}
+
+/// `outputs`, with each of `stacks` in place of one: a tensor of that shape, with those tensors' rows.
+async fn assemble(
+    call: Call,
+    mut outputs: Vec<Data>,
+    mut stacks: Vec<(usize, Shape, Vec<Tensor>)>,
+) -> anyhow::Result<Reply> {
+    let mut elements = 0;
+    for tensor in stacks.iter_mut().flat_map(|(_, _, tensors)| tensors) {
+        elements += tensor.len();
+        *tensor = tensor.to_host().await.map_err(|cause| error!(TransferFailed, "{cause}"))?;
+    }
+    let copy = move || {
+        for (index, shape, tensors) in stacks {
+            outputs[index] = stack(call.alloc_output(index, tensors[0].dtype(), shape)?, &tensors)?;
+        }
+        Ok(outputs.into())
+    };
+    copying(elements, copy).await
+}
+
+fn stack<'a>(
+    mut target: TensorMut,
+    tensors: impl IntoIterator<Item = &'a Tensor>,
+) -> anyhow::Result<Data> {
+    let mut row = 0;
+    for tensor in tensors {
+        target.paste(row, tensor)?;
+        row += tensor.shape()[0];
+    }
+    Ok(target.into())
+}
+
+/// The outputs for a call without rows. An extent that only the kernel could tell is zero.
+pub(super) fn none(call: &Call, signature: Option<&Signature>) -> Result<Reply> {
+    let undeclared = || -> Error {
+        error!(InvalidInput, "the inputs have no rows, and the kernel does not declare its outputs")
+    };
+    let signature = signature.ok_or_else(undeclared)?;
+    let extent = |dim: &Dim| {
+        let in_input = |(index, port): (usize, &Port)| {
+            let axis = port.ty().spec()?.dims()?.iter().position(|own| own == dim)?;
+            Some(call.input(index).ok()?.shape()[axis])
+        };
+        match dim {
+            Dim::Fixed(extent) => *extent,
+            Dim::Named(_) => signature.inputs().iter().enumerate().find_map(in_input).unwrap_or(0),
+            _ => 0,
+        }
+    };
+    let output = |(index, port): (usize, &Port)| {
+        let declared = |spec: &'_ Spec| Some((spec.dtype()?, spec.dims()?.to_vec()));
+        let (dtype, dims) = port.ty().spec().and_then(declared).ok_or_else(undeclared)?;
+        let shape: Shape = [0].into_iter().chain(dims[1..].iter().map(extent)).collect();
+        call.alloc_output(index, dtype, shape)
+    };
+    signature.outputs().iter().enumerate().map(output).collect()
+}

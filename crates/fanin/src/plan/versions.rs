@@ -1,0 +1,128 @@
+//! Loading a plan, replacing its graph, and unloading it.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use arc_swap::ArcSwap;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio_util::task::TaskTracker;
+
+use super::{Plan, Versions};
+use crate::engine::{Closed, Family, Loaded};
+use crate::error::error;
+use crate::executor::Shared;
+use crate::{Graph, Limits, Port, Result};
+
+impl Plan {
+    /// `outer` counts the tasks of the plans that this one is a part of.
+    pub(crate) async fn load(
+        executor: &Arc<Shared>,
+        graph: &Graph,
+        limits: Limits,
+        outer: &[TaskTracker],
+    ) -> Result<Self> {
+        let family = Family::new(executor, limits.for_plan(executor.limits)?, outer);
+        let loaded = executor.load(graph, &Arc::new(family), None).await?;
+        Ok(Self(Arc::new(Versions {
+            open: Mutex::new(Some(vec![Arc::downgrade(&loaded)])),
+            current: ArcSwap::new(loaded),
+            replacing: Default::default(),
+        })))
+    }
+
+    /// Loads `graph`, and then gives it all new runs of this plan and its clones. Runs and sequences
+    /// that were accepted earlier finish on the old version, whose kernels are then dropped. Until then
+    /// both are loaded, and need memory.
+    ///
+    /// The plan keeps its limits. [`Value`](crate::Value) handles of its first graph, and of the last 16,
+    /// stand for the values of the same names.
+    ///
+    /// # Errors
+    /// As [`Executor::load`](crate::Executor::load), or if `graph` would break callers: it lacks an
+    /// input or output, changes the type of one, or needs another input. The old version stays.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the old version stays.
+    pub async fn replace(&self, graph: &Graph) -> Result<Retired> {
+        let _one_at_a_time = self.0.replacing.lock().await;
+        let old = self.current();
+        old.check_open()?;
+        let new = old.executor.load(graph, &old.family, Some(&old)).await?;
+        check_interface(&old, &new)?;
+
+        let mut open = self.0.open.lock();
+        let open = open.as_mut().ok_or_else(|| Closed::Unloaded.error(&old.graph))?;
+        open.retain(|version| version.strong_count() > 0);
+        open.push(Arc::downgrade(&new));
+        self.0.current.store(new);
+        // The old pool stays open for a run that has just chosen it, and goes with its last run.
+        let tracker = old.states.tracker().clone();
+        Ok(Retired(async move { tracker.wait().await }.boxed()))
+    }
+
+    /// 1 when loaded, and one more with each [`Plan::replace`].
+    pub fn version(&self) -> u64 {
+        self.current().version
+    }
+
+    pub(crate) async fn unload(&self) {
+        let versions = self.0.open.lock().take();
+        for version in versions.iter().flatten().filter_map(|version| version.upgrade()) {
+            version.states.close(Closed::Unloaded);
+        }
+        let tracker = self.current().family.trackers[0].clone();
+        tracker.wait().await;
+    }
+
+    pub(crate) fn current(&self) -> Arc<Loaded> {
+        self.0.current.load_full()
+    }
+}
+
+fn check_interface(old: &Loaded, new: &Loaded) -> Result<()> {
+    let problem = |problem: fmt::Arguments<'_>| {
+        let (old, new) = (old.graph.name(), new.graph.name());
+        Err(error!(InvalidGraph, "graph {new:?} cannot replace {old:?}: {problem}"))
+    };
+    let inputs = |plan: &Loaded| -> Vec<Port> { plan.graph.inputs().cloned().collect() };
+    let (old_inputs, new_inputs) = (inputs(old), inputs(new));
+    let sides = [("input", &old_inputs, &new_inputs), ("output", &old.outputs(), &new.outputs())];
+    for (side, old, new) in sides {
+        for Port { name, ty, .. } in old {
+            match new.iter().find(|port| port.name == *name) {
+                None => return problem(format_args!("it has no {side} {name:?}")),
+                Some(port) if port.ty.overlaps(ty) => {}
+                Some(port) => {
+                    return problem(format_args!("{side} {name:?} is {}, not {ty}", port.ty));
+                }
+            }
+        }
+    }
+    let was_needed = |name| old_inputs.iter().any(|old| old.name() == name && !old.is_optional);
+    match new_inputs.iter().find(|port| !port.is_optional && !was_needed(port.name())) {
+        Some(port) => problem(format_args!("it also needs input {:?}", port.name)),
+        None => Ok(()),
+    }
+}
+
+/// A version that [`Plan::replace`] has taken out of service. Await it to know that its last run has
+/// ended and its kernels are dropped, which happens either way.
+pub struct Retired(BoxFuture<'static, ()>);
+
+impl Future for Retired {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.poll_unpin(cx)
+    }
+}
+
+impl fmt::Debug for Retired {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Retired").finish_non_exhaustive()
+    }
+}

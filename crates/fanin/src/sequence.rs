@@ -1,0 +1,118 @@
+use std::fmt;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures::future::{Either, select};
+use parking_lot::Mutex;
+
+use crate::engine::{self, Lease, Loaded, Parent};
+use crate::{Error, ErrorKind, Plan, Request, Result, Run, RunId};
+
+/// A loop of runs that is admitted once, from [`Plan::sequence`].
+///
+/// Its runs never queue for admission and are never refused, even while the plan is replaced or the
+/// executor shuts down. They share its deadline, cancellation, priority, context and plan version. A
+/// run that fails does not end it.
+///
+/// It counts as one running run, and shutdown waits for it, until it is dropped, expires or is
+/// cancelled. Dropping it cancels its runs.
+///
+/// ```
+/// # use fanin::{Plan, Request, Tensor};
+/// # async fn iterate(plan: Plan, mut state: Tensor) -> fanin::Result<Tensor> {
+/// let sequence = plan.sequence(Request::new().timeout(std::time::Duration::from_secs(30))).await?;
+/// for _ in 0..200 {
+///     let step = Request::new().input("state", state).leave_on_device();
+///     state = sequence.run(step).await?.take("next_state")?;
+/// }
+/// # Ok(state) }
+/// ```
+pub struct Sequence {
+    id: RunId,
+    plan: Plan,
+    /// The error once it has ended, so that one that is merely kept holds nothing.
+    held: Arc<Mutex<Result<Held>>>,
+}
+
+struct Held {
+    lease: Arc<Lease>,
+    /// The version of each plan that it has run.
+    versions: Vec<Arc<Loaded>>,
+}
+
+impl Sequence {
+    pub(crate) async fn start(plan: &Plan, terms: Request) -> Result<Self> {
+        let (lease, mut run) = engine::start_sequence(&plan.current(), terms)?;
+        let failure = match select(pin!(lease.admitted()), &mut run).await {
+            Either::Left((true, _)) if !lease.has_ended_from_any_thread() => None,
+            Either::Left((_, run)) => run.await.err(),
+            Either::Right((ended, _)) => ended.err(),
+        };
+        failure.map_or(Ok(()), Err)?;
+
+        let (id, runtime, versions) = (lease.id, lease.runtime().clone(), vec![lease.plan.clone()]);
+        let held = Arc::new(Mutex::new(Ok(Held { lease, versions })));
+        let watched = held.clone();
+        runtime.spawn(async move {
+            release(&watched, run.await.err().unwrap_or_else(Error::cancelled))
+        });
+        Ok(Self { id, plan: plan.clone(), held })
+    }
+
+    /// Starts one run. Its request may add to the sequence's terms, as with a time-out for this step.
+    ///
+    /// To feed one run's output to the next without a copy, [take](crate::Outputs::take) it and bind it,
+    /// and [leave it on its device](Request::leave_on_device).
+    ///
+    /// # Errors
+    /// As [`Plan::run`], or what ended the sequence.
+    pub fn run(&self, request: Request) -> Run {
+        self.run_on(&self.plan, request)
+    }
+
+    /// As [`Sequence::run`], on another plan, such as the encoder before a decoder. The sequence keeps to
+    /// the version that it first finds there.
+    pub fn run_on(&self, plan: &Plan, request: Request) -> Run {
+        let current = plan.current();
+        let (lease, version) = match &mut *self.held.lock() {
+            Err(error) => return Run::refused(request.id.unwrap_or(self.id), error.clone()),
+            Ok(Held { lease, versions }) => {
+                let known = versions.iter().find(|it| Arc::ptr_eq(&it.family, &current.family));
+                let version =
+                    known.cloned().unwrap_or_else(|| versions.push_mut(current.clone()).clone());
+                (lease.clone(), version)
+            }
+        };
+        let parent = Parent {
+            lease: &lease,
+            token: lease.token(),
+            deadline: lease.deadline,
+            priority: lease.priority,
+            context: &lease.context,
+            holds: None,
+        };
+        engine::start(&version, request, Some(parent))
+    }
+
+    /// The id that its runs have unless they set their own.
+    pub fn id(&self) -> RunId {
+        self.id
+    }
+}
+
+fn release(held: &Mutex<Result<Held>>, error: Error) {
+    let released = std::mem::replace(&mut *held.lock(), Err(error.clone()));
+    released.into_iter().for_each(|held| held.lease.fail(error.clone()));
+}
+
+impl Drop for Sequence {
+    fn drop(&mut self) {
+        release(&self.held, Error::new(ErrorKind::Cancelled, "the sequence was dropped"));
+    }
+}
+
+impl fmt::Debug for Sequence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sequence").field("id", &self.id).finish_non_exhaustive()
+    }
+}

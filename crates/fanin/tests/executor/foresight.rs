@@ -1,0 +1,123 @@
+//! Refusing early what cannot finish in time.
+
+use std::time::Duration;
+
+use fanin::test::MockDevice;
+use fanin::{ErrorKind, Executor, Graph, Priority, Program, Request, Tensor};
+use futures::future::join_all;
+use tokio::time::Instant;
+
+use crate::support::*;
+
+/// A rig of one slot that has measured each of `nodes` at 20 ms.
+async fn measured(nodes: &[&str], refuses: bool) -> Rig {
+    let builder = Executor::builder().refuse_early(refuses);
+    let rig = Rig::with(builder, MockDevice::new().slots(1), &chain(nodes)).await;
+    nodes.iter().for_each(|node| _ = rig.mock.node(node).delay(20 * MS));
+    for _ in 0..2 {
+        rig.assert_healthy().await;
+    }
+    rig
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_takes_longer_than_its_deadline_is_refused_before_its_first_node() {
+    let rig = measured(&["a", "b"], true).await;
+    let start = Instant::now();
+    assert_error(
+        rig.plan.run(x(1.0).timeout(35 * MS)).await,
+        ErrorKind::DeadlineExceeded,
+        r#"node "a": refused early: it takes about 20.0ms, and the deadline leaves it 15.0ms"#,
+    );
+    assert_eq!((start.elapsed(), rig.mock.calls().len()), (Duration::ZERO, 4));
+    assert_eq!(y(rig.plan.run(x(1.0).timeout(41 * MS)).await), 1.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_refused_early_unless_asked() {
+    let rig = measured(&["a"], false).await;
+    let start = Instant::now();
+    assert_eq!(kind(rig.plan.run(x(1.0).timeout(15 * MS)).await), ErrorKind::DeadlineExceeded);
+    assert_eq!((start.elapsed(), rig.mock.calls().len()), (15 * MS, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_a_burst_only_what_fits_is_taken_and_all_of_that_is_answered() {
+    let rig = measured(&["a"], true).await;
+    let start = Instant::now();
+    let timed = |n| rig.plan.run(x(n as f32).timeout(105 * MS));
+    let runs = (0..20).map(timed).map(async |run| (run.await, start.elapsed()));
+    let results = join_all(runs).await;
+    assert!(results[..5].iter().all(|(result, _)| result.is_ok()));
+    for (result, at) in results.into_iter().skip(5) {
+        let message = r#"node "a": refused early: device "mock" is too busy to finish in 105.0ms"#;
+        assert_error(result, ErrorKind::Overloaded, message);
+        assert_eq!(at, Duration::ZERO);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backlog_refuses_neither_a_higher_priority_nor_another_plan_nor_the_untimed() {
+    let rig = measured(&["a"], true).await;
+    let other = rig.executor.load(&chain(&["b"])).await.unwrap();
+    let backlog: Vec<_> = (0..50).map(|_| rig.plan.run(x(0.0))).collect();
+    settle().await;
+    assert_eq!(kind(rig.plan.run(x(1.0).timeout(99 * MS)).await), ErrorKind::Overloaded);
+    assert_eq!(y(rig.plan.run(x(2.0).timeout(99 * MS).priority(Priority::High)).await), 2.0);
+    assert_eq!(y(other.run(x(3.0).timeout(99 * MS)).await), 3.0);
+    assert!(join_all(backlog).await.iter().all(Result::is_ok));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_has_waited_too_long_to_finish_gives_its_slot_up() {
+    let rig = measured(&["a"], true).await;
+    rig.mock.node("a").delay(90 * MS);
+    let slow = rig.plan.run(x(1.0));
+    settle().await;
+    assert_eq!(kind(rig.plan.run(x(2.0).timeout(99 * MS)).await), ErrorKind::Overloaded);
+    assert_eq!(y(slow.await), 1.0);
+    assert_eq!(served(&rig.mock)[2..], [1.0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_device_that_has_recovered_is_tried_again() {
+    let rig = measured(&["a"], true).await;
+    rig.mock.node("a").delay(MS);
+    assert_eq!(kind(rig.plan.run(x(1.0).timeout(10 * MS)).await), ErrorKind::DeadlineExceeded);
+    tokio::time::sleep(1100 * MS).await;
+    assert_eq!(y(rig.plan.run(x(1.0).timeout(10 * MS)).await), 1.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_slow_first_call_refuses_nothing() {
+    let builder = Executor::builder().refuse_early(true);
+    let rig = Rig::with(builder, MockDevice::new().slots(1), &chain(&["a"])).await;
+    rig.mock.node("a").delay(500 * MS);
+    rig.assert_healthy().await;
+    rig.mock.node("a").delay(MS);
+    assert_eq!(y(rig.plan.run(x(1.0).timeout(10 * MS)).await), 1.0);
+}
+
+/// A node that takes a millisecond for each element.
+fn proportional() -> Graph {
+    let work = Program::task(async |mut call| {
+        let input = call.take_input(0)?;
+        tokio::time::sleep(MS * input.len() as u32).await;
+        Ok(input)
+    });
+    from_x_to_y(|graph, x| graph.node("a", work).input(x).output())
+}
+
+#[tokio::test(start_paused = true)]
+async fn costs_follow_the_size_of_the_work() {
+    let executor = Executor::builder().refuse_early(true).build().unwrap();
+    let plan = executor.load(&proportional()).await.unwrap();
+    let sized = |n: usize| Request::new().input("x", Tensor::from(vec![0.0_f32; n]));
+    for size in [100, 100, 5, 5] {
+        plan.run(sized(size)).await.unwrap();
+    }
+    let start = Instant::now();
+    assert_eq!(kind(plan.run(sized(150).timeout(50 * MS)).await), ErrorKind::DeadlineExceeded);
+    assert_eq!(start.elapsed(), Duration::ZERO);
+    plan.run(sized(40).timeout(50 * MS)).await.unwrap();
+}
