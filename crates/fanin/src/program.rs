@@ -13,6 +13,7 @@ pub struct Program {
     signature: Option<Arc<Signature>>,
     default_device: Option<&'static str>,
     is_in_order: bool,
+    inline_below: usize,
 }
 
 impl Program {
@@ -24,6 +25,7 @@ impl Program {
             signature: None,
             default_device: None,
             is_in_order: false,
+            inline_below: 0,
         }
     }
 
@@ -77,6 +79,15 @@ impl Program {
         self
     }
 
+    /// Runs a [blocking](Program::blocking) closure in the node's own task when the [size](Call::size)
+    /// of its call is below `size`, which saves waking two threads. Only for one that never waits, and
+    /// takes no more than about 100 µs at that size.
+    #[must_use]
+    pub fn inline_below(mut self, size: usize) -> Self {
+        self.inline_below = size;
+        self
+    }
+
     /// What the program is, for messages.
     pub fn label(&self) -> &str {
         &self.label
@@ -99,6 +110,10 @@ impl Program {
 
     pub(crate) fn is_in_order(&self) -> bool {
         self.is_in_order
+    }
+
+    pub(crate) fn inline_limit(&self) -> usize {
+        self.inline_below
     }
 
     pub(crate) fn default_device(&self) -> Option<&'static str> {

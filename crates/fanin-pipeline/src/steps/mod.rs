@@ -1,4 +1,5 @@
-//! Programs for the work before and after a model. Each runs on a compute thread.
+//! Programs for the work before and after a model. Each runs on a compute thread, unless its input is
+//! so small that waking one would take longer.
 
 mod pooling;
 #[cfg(feature = "tokenizers")]

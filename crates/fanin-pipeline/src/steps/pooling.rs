@@ -3,6 +3,9 @@
 use anyhow::Context;
 use fanin::{Call, DType, Program, Signature, Spec};
 
+/// Elements that either step goes through in some tens of microseconds.
+const FEW: usize = 1 << 16;
+
 /// Averages `hidden: f32[batch, tokens, width]` over the tokens where `mask: i64[batch, tokens]` is
 /// not zero, into `mean: f32[batch, width]`. A row without such tokens gives zeros.
 pub fn mean_pool() -> Program {
@@ -28,7 +31,7 @@ pub fn mean_pool() -> Program {
         }
         Ok(means)
     };
-    Program::blocking(mean_pool).with_signature(signature)
+    Program::blocking(mean_pool).with_signature(signature).inline_below(FEW)
 }
 
 /// Scales each vector along the last axis of `vectors: f32[..]` to unit length, in place where it
@@ -50,5 +53,5 @@ pub fn normalize() -> Program {
         }
         Ok(vectors)
     };
-    Program::blocking(normalize).with_signature(signature)
+    Program::blocking(normalize).with_signature(signature).inline_below(FEW)
 }

@@ -4,6 +4,9 @@ use anyhow::anyhow;
 use fanin::{Call, DType, Error, ErrorKind, Program, Signature, Spec, TensorMut};
 use tokenizers::{Encoding, PaddingDirection, PaddingParams, Tokenizer};
 
+/// Bytes that take under about 100 µs.
+const SHORT_TEXT: usize = 256;
+
 /// Turns `text: bytes[batch]` into `input_ids`, `attention_mask` and `token_type_ids`, each
 /// `i64[batch, tokens]`, with the Hugging Face `tokenizer.json` at `path`. This blocks, to read it.
 ///
@@ -25,7 +28,8 @@ pub fn tokenize(path: impl AsRef<Path>) -> anyhow::Result<Program> {
         .output("input_ids", tokens())
         .output("attention_mask", tokens())
         .output("token_type_ids", tokens());
-    Ok(Program::blocking(move |call| encode(&tokenizer, &padding, call)).with_signature(signature))
+    let program = Program::blocking(move |call| encode(&tokenizer, &padding, call));
+    Ok(program.with_signature(signature).inline_below(SHORT_TEXT))
 }
 
 fn encode(

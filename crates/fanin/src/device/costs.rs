@@ -75,15 +75,6 @@ impl Costs {
         self.estimate(size, 0.75)
     }
 
-    /// This size's part of the most efficient batch that it could be in.
-    pub(super) fn in_a_batch(&self, size: usize) -> Option<Duration> {
-        let part = |samples: &VecDeque<Sample>| {
-            quantile(samples.iter().map(|s| s.took.as_secs_f64() * weight(size) / s.weight), 0.5)
-        };
-        let parts = self.0.range(class(size)..).filter_map(|(_, samples)| part(samples));
-        parts.chain(self.typical(size)).min()
-    }
-
     /// The median of the slowest class that has been seen lately.
     pub(super) fn slowest(&self, now: Instant) -> Duration {
         let median = |samples: &VecDeque<Sample>| {
@@ -101,5 +92,28 @@ impl Costs {
         let estimate =
             |(_, samples): (_, &VecDeque<_>)| quantile(samples.iter().map(scaled), share);
         nearest.into_iter().flatten().filter_map(estimate).min()
+    }
+}
+
+/// How much longer than foreseen the latest calls have waited. Costs vary, and batches overtake.
+#[derive(Default)]
+pub(super) struct Overruns(VecDeque<(Duration, Instant)>);
+
+impl Overruns {
+    const KEPT: usize = 16;
+
+    pub(super) fn record(&mut self, overrun: Duration, now: Instant) {
+        self.0.truncate(Self::KEPT - 1);
+        self.0.push_front((overrun, now));
+    }
+
+    /// The second longest, since one is no evidence.
+    pub(super) fn likely(&self, now: Instant) -> Duration {
+        let fresh =
+            self.0.iter().filter(|(_, at)| now.saturating_duration_since(*at) <= SHELF_LIFE);
+        let longest_two = |[first, second]: [Duration; 2], &(overrun, _): &(Duration, _)| {
+            [first.max(overrun), second.max(first.min(overrun))]
+        };
+        fresh.fold([Duration::ZERO; 2], longest_two)[1]
     }
 }

@@ -8,10 +8,10 @@ use tokio::time::Instant;
 
 use super::Attached;
 use super::bookings::Backlog;
-use super::costs::Costs;
+use super::costs::{Costs, Overruns};
 use crate::admission::Lane;
 use crate::error::error;
-use crate::{Error, Priority, Result};
+use crate::{Call, Error, Priority, Result};
 
 pub(crate) struct Desk {
     pub(crate) device: Arc<Attached>,
@@ -35,13 +35,43 @@ struct Measured {
     by_call: Costs,
     /// By the size of the run's inputs, which is all that is known before the node is ready.
     by_run: Costs,
+    /// One member's part of a call that several shared, by the member's size.
+    by_member: Costs,
+    overruns: Overruns,
 }
 
 /// How much work a call is, as `Call::size` counts it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Size {
     pub(crate) call: usize,
-    pub(crate) run: usize,
+    run: usize,
+    /// Of its first member, and of all of them, before padding.
+    member: (usize, usize),
+}
+
+impl Size {
+    pub(crate) fn of(call: &Call) -> Self {
+        let members = call.members().iter().map(Call::size);
+        let member = (call.members()[0].size(), members.sum());
+        Self { call: call.size(), run: call.run_size(), member }
+    }
+}
+
+/// The least that a call takes, and the time that it has.
+#[derive(Clone, Copy)]
+pub(crate) struct Outlook {
+    pub(crate) cost: Duration,
+    pub(crate) left: Duration,
+    pub(crate) priority: Priority,
+    pub(crate) now: Instant,
+}
+
+/// When a run's outlook is checked. The first check is the stricter, so that runs which are slow to
+/// reach the device do not always find its last place taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Stage {
+    Start,
+    Device,
 }
 
 impl Desk {
@@ -66,7 +96,14 @@ impl Desk {
         if has_succeeded || measured.by_call.typical(size.call).is_none_or(|usual| took >= usual) {
             measured.by_call.record(size.call, took, now);
             measured.by_run.record(size.run, took, now);
+            let (member, all) = size.member;
+            let part = took.mul_f64((member as f64 + 1.0) / (all as f64 + 1.0));
+            measured.by_member.record(member, part, now);
         }
+    }
+
+    pub(super) fn record_wait(&self, due: Instant, now: Instant) {
+        self.measured.lock().overruns.record(now.saturating_duration_since(due), now);
     }
 
     pub(crate) fn at_most(&self, call_size: usize) -> Option<Duration> {
@@ -82,25 +119,21 @@ impl Desk {
     }
 
     pub(super) fn typical(&self, call_size: usize, may_share: bool) -> Duration {
-        let costs = &self.measured.lock().by_call;
-        let cost = if may_share { costs.in_a_batch(call_size) } else { costs.typical(call_size) };
-        cost.unwrap_or_default()
+        let measured = self.measured.lock();
+        let costs = if may_share { &measured.by_member } else { &measured.by_call };
+        costs.typical(call_size).unwrap_or_default()
     }
 
     pub(super) fn lane_id(&self) -> usize {
         Arc::as_ptr(&self.lane).addr()
     }
 
-    /// Whether a call that takes `cost` and joins the queue now can end within `left`.
-    pub(crate) fn check_in_time(
-        &self,
-        cost: Duration,
-        left: Duration,
-        priority: Priority,
-        now: Instant,
-    ) -> Result<()> {
+    /// Whether a call that joins the queue now can end in time. If there is a line, returns when its
+    /// turn should come.
+    pub(crate) fn check_in_time(&self, outlook: Outlook, stage: Stage) -> Result<Option<Instant>> {
+        let Outlook { cost, left, priority, now } = outlook;
         if self.foresight != Foresight::Refuses {
-            return Ok(());
+            return Ok(None);
         }
         if cost >= left {
             return Err(error!(
@@ -109,13 +142,20 @@ impl Desk {
             ));
         }
         let Backlog { wait, has_line } = self.device.backlog(self.lane_id(), priority, now);
-        // Behind a line, small calls must leave as much room as large ones need. Otherwise they would
-        // keep the line so long that no large call ever fits.
-        let room = has_line.then(|| self.measured.lock().by_call.slowest(now).min(left / 4));
-        if wait + cost.max(room.unwrap_or_default()) >= left {
+        let mut needed = cost;
+        if has_line {
+            let measured = self.measured.lock();
+            // Small calls must leave as much room as large ones need. Otherwise they would keep the
+            // line so long that no large call ever fits.
+            needed = needed.max(measured.by_call.slowest(now).min(left / 4));
+            if stage == Stage::Start {
+                needed += measured.overruns.likely(now).min(wait);
+            }
+        }
+        if wait + needed >= left {
             return Err(self.too_busy(left));
         }
-        Ok(())
+        Ok(has_line.then(|| now + wait))
     }
 
     #[cold]

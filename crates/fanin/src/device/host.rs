@@ -57,12 +57,12 @@ impl Device for Host {
         let Closure(make_kernel) = program.payload().with_context(|| {
             format!("device {:?} runs closures, not {}", context.device(), program.label())
         })?;
-        make_kernel(program.into(), context)
+        make_kernel(program, context)
     }
 }
 
 type MakeKernel =
-    dyn Fn(KernelInfo, &LoadContext<'_>) -> anyhow::Result<Arc<dyn Kernel>> + Send + Sync;
+    dyn Fn(&Program, &LoadContext<'_>) -> anyhow::Result<Arc<dyn Kernel>> + Send + Sync;
 
 /// A factory, so that each kernel keeps its closure's type and boxes one future a call.
 struct Closure(Box<MakeKernel>);
@@ -74,8 +74,8 @@ where
     R: Into<Reply>,
 {
     let closure = Arc::new(closure);
-    let payload = Closure(Box::new(move |info, _| {
-        Ok(Arc::new(TaskKernel { closure: closure.clone(), info }))
+    let payload = Closure(Box::new(move |program, _| {
+        Ok(Arc::new(TaskKernel { closure: closure.clone(), info: program.into() }))
     }));
     Program::new("an async closure", payload).with_default_device(ASYNC)
 }
@@ -84,8 +84,13 @@ pub(crate) fn blocking(
     closure: impl Fn(&mut Call) -> anyhow::Result<Reply> + Send + Sync + 'static,
 ) -> Program {
     let closure = Arc::new(closure);
-    let payload = Closure(Box::new(move |info, context| {
-        Ok(Arc::new(BlockingKernel { closure: closure.clone(), workers: context.workers()?, info }))
+    let payload = Closure(Box::new(move |program, context| {
+        Ok(Arc::new(BlockingKernel {
+            closure: closure.clone(),
+            workers: context.workers()?,
+            inline_below: program.inline_limit(),
+            info: program.into(),
+        }))
     }));
     Program::new("a blocking closure", payload).with_default_device(BLOCKING)
 }
@@ -114,6 +119,7 @@ where
 struct BlockingKernel<F> {
     closure: Arc<F>,
     workers: Workers,
+    inline_below: usize,
     info: KernelInfo,
 }
 
@@ -126,7 +132,10 @@ where
         &self.info
     }
 
-    async fn call(&self, call: Call) -> anyhow::Result<Reply> {
+    async fn call(&self, mut call: Call) -> anyhow::Result<Reply> {
+        if self.inline_below > 0 && call.size() < self.inline_below {
+            return (self.closure)(&mut call);
+        }
         let closure = self.closure.clone();
         self.workers.run(call, move |call| closure(call)).await
     }

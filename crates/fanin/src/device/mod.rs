@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 pub(crate) use attached::{Allotment, Attached, Reservation};
 pub use context::LoadContext;
-pub(crate) use desk::{Desk, Foresight, Size};
+pub(crate) use desk::{Desk, Foresight, Outlook, Size, Stage};
 pub use health::Health;
 pub use host::Host;
 pub(crate) use info::CpuClaim;

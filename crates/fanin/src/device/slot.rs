@@ -16,6 +16,8 @@ pub(crate) struct Slot {
     /// Counts this call against one copy of its kernel.
     in_copy: Weak<()>,
     booking: Option<u64>,
+    /// When its wait should end.
+    due: Option<Instant>,
     /// Read when the slot is dropped, which is when the work has really ended.
     stopwatch: Option<(Size, Instant)>,
     has_succeeded: bool,
@@ -27,7 +29,15 @@ impl Slot {
         load.outstanding.fetch_add(1, Relaxed);
         load.last_used.store(load.clock.fetch_add(1, Relaxed) + 1, Relaxed);
         let (desk, in_copy) = (desk.clone(), Weak::new());
-        Self { desk, pass: None, in_copy, booking: None, stopwatch: None, has_succeeded: false }
+        Self {
+            desk,
+            pass: None,
+            in_copy,
+            booking: None,
+            due: None,
+            stopwatch: None,
+            has_succeeded: false,
+        }
     }
 
     pub(crate) fn desk(&self) -> &Desk {
@@ -39,7 +49,14 @@ impl Slot {
     }
 
     /// Lets later calls know that this one is ahead of them.
-    pub(crate) fn book(&mut self, size: usize, priority: Priority, may_share: bool) {
+    pub(crate) fn book(
+        &mut self,
+        size: usize,
+        priority: Priority,
+        may_share: bool,
+        due: Option<Instant>,
+    ) {
+        self.due = due;
         let (lane, cost) = (self.desk.lane_id(), self.desk.typical(size, may_share));
         let booking = Booking::Waiting { lane, priority, cost };
         self.desk.device.bookings.lock().put(&mut self.booking, booking);
@@ -59,6 +76,9 @@ impl Slot {
                 device.unless_lost(ticket.decided()).await.ok()?;
                 has_waited = true;
             }
+        }
+        if let Some(due) = self.due.take() {
+            self.desk.record_wait(due, Instant::now());
         }
         self.desk.is_healthy().then_some(has_waited)
     }
@@ -88,6 +108,10 @@ impl Drop for Slot {
         let Desk { device, lane, .. } = &*self.desk;
         if let Some((size, started)) = self.stopwatch {
             self.desk.record(size, started, self.has_succeeded);
+        }
+        // A wait that was given up shows something only if it was overdue.
+        if let Some(due) = self.due.filter(|&due| due < Instant::now()) {
+            self.desk.record_wait(due, Instant::now());
         }
         if let Some(booking) = self.booking {
             device.bookings.lock().cancel(booking);

@@ -4,14 +4,13 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::mailbox::Counted;
 use super::transfer;
-use crate::device::{Desk, Foresight, Reservation, Size, Slot, SlotShare};
+use crate::device::{Desk, Foresight, Outlook, Reservation, Size, Slot, SlotShare, Stage};
 use crate::{Call, Error, Kernel, MemorySpace, Reply, Result};
 
 /// A node's kernels, on each device that may run it.
@@ -85,7 +84,7 @@ impl Replicas {
         }
         let replica = &self.replicas[index];
         if replica.desk.foresight != Foresight::None {
-            slot.start_timing(Size { call: call.size(), run: call.run_size() });
+            slot.start_timing(Size::of(&call));
             call.note_replica(index);
         }
         let instance = replica.least_busy_copy();
@@ -144,25 +143,24 @@ impl Replicas {
         desk.device.health.fault().filter(|_| chosen.is_none()).map_or(Ok(()), Err)?;
 
         call.note_replica(index);
-        check_in_time(desk, call)?;
+        let due = check_in_time(desk, call)?;
         let mut slot = Slot::join(desk);
         if desk.foresight == Foresight::Refuses {
-            slot.book(call.size(), call.priority(), may_share);
+            slot.book(call.size(), call.priority(), may_share, due);
         }
         Ok(Choice { index, slot })
     }
 }
 
-/// The time that the call has and the least that it takes, if it may be refused for them.
-fn outlook(desk: &Desk, call: &Call) -> Option<(Duration, Duration, Instant)> {
+/// `None` unless the call may be refused for it.
+fn outlook(desk: &Desk, call: &Call) -> Option<Outlook> {
     let may_refuse = desk.foresight == Foresight::Refuses && call.lease().may_be_refused();
     let (left, now) = (may_refuse.then(|| call.time_left())??, Instant::now());
-    Some((left, desk.at_least(call.size(), now), now))
+    Some(Outlook { cost: desk.at_least(call.size(), now), left, priority: call.priority(), now })
 }
 
-fn check_in_time(desk: &Desk, call: &Call) -> Result<()> {
-    let Some((left, cost, now)) = outlook(desk, call) else { return Ok(()) };
-    desk.check_in_time(cost, left, call.priority(), now)
+fn check_in_time(desk: &Desk, call: &Call) -> Result<Option<Instant>> {
+    outlook(desk, call).map_or(Ok(None), |outlook| desk.check_in_time(outlook, Stage::Device))
 }
 
 /// Waits for the slot. `false` if the device is lost first: it has never seen the call, which is
@@ -171,7 +169,7 @@ async fn admit(call: &Call, Choice { slot, .. }: &mut Choice) -> Result<bool> {
     let _queued = Counted::new(&call.mailbox().queued);
     let Some(has_waited) = slot.admit(call.priority()).await else { return Ok(false) };
     match has_waited.then(|| outlook(slot.desk(), call)).flatten() {
-        Some((left, cost, _)) if cost >= left => Err(slot.desk().too_busy(left)),
+        Some(Outlook { cost, left, .. }) if cost >= left => Err(slot.desk().too_busy(left)),
         _ => Ok(true),
     }
 }

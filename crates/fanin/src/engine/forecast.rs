@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::bind::Bindings;
 use super::{Loaded, Schedule};
-use crate::device::Desk;
+use crate::device::{Desk, Outlook, Stage};
 use crate::graph::NodeId;
 use crate::{Priority, Result};
 
@@ -41,7 +41,8 @@ impl Forecast {
             let left = left.saturating_sub(tails[node]);
             let verdicts = desks.map(|desk| {
                 let cost = desk.at_least_in_run(size, now);
-                let refusal = may_refuse.then(|| desk.check_in_time(cost, left, priority, now));
+                let outlook = Outlook { cost, left, priority, now };
+                let refusal = may_refuse.then(|| desk.check_in_time(outlook, Stage::Start));
                 (cost, refusal.and_then(Result::err))
             });
             let best = verdicts.min_by_key(|(cost, refusal)| (refusal.is_some(), *cost));

@@ -123,3 +123,16 @@ async fn misreading_a_call_is_an_error_that_leaves_the_input() {
     });
     rig.assert_healthy().await;
 }
+
+#[tokio::test]
+async fn a_blocking_closure_can_keep_small_calls_off_the_pool() {
+    let runtime = std::thread::current().id();
+    let is_inline = fanin::Program::blocking(move |_| {
+        Ok(fanin::Tensor::from([f32::from(std::thread::current().id() == runtime)]))
+    });
+    let graph =
+        from_x_to_y(|graph, x| graph.node("a", is_inline.inline_below(3)).input(x).output());
+    let rig = Rig::new(&graph).await;
+    let sized = |size| rig.plan.run(fanin::Request::new().input("x", vec![0.0_f32; size]));
+    assert_eq!([y(sized(2).await), y(sized(3).await)], [1.0, 0.0]);
+}

@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+use fanin::graph::NodeBuilder;
 use fanin::test::MockDevice;
 use fanin::{ErrorKind, Executor, Graph, Priority, Program, Request, Tensor};
 use futures::future::join_all;
+use rand::rngs::StdRng;
+use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
 
 use crate::support::*;
@@ -99,19 +102,23 @@ async fn one_slow_first_call_refuses_nothing() {
 }
 
 /// A node that takes a millisecond for each element.
-fn proportional() -> Graph {
+fn proportional(options: fn(NodeBuilder<'_>) -> NodeBuilder<'_>) -> Graph {
     let work = Program::task(async |mut call| {
         let input = call.take_input(0)?;
         tokio::time::sleep(MS * input.len() as u32).await;
         Ok(input)
     });
-    from_x_to_y(|graph, x| graph.node("a", work).input(x).output())
+    let mut graph = Graph::builder("test");
+    let x = graph.input("x", fanin::Spec::f32());
+    let y = options(graph.node("a", work)).input(x).output();
+    graph.output("y", y);
+    graph.build().unwrap()
 }
 
 #[tokio::test(start_paused = true)]
 async fn costs_follow_the_size_of_the_work() {
     let executor = Executor::builder().refuse_early(true).build().unwrap();
-    let plan = executor.load(&proportional()).await.unwrap();
+    let plan = executor.load(&proportional(|node| node)).await.unwrap();
     let sized = |n: usize| Request::new().input("x", Tensor::from(vec![0.0_f32; n]));
     for size in [100, 100, 5, 5] {
         plan.run(sized(size)).await.unwrap();
@@ -120,4 +127,32 @@ async fn costs_follow_the_size_of_the_work() {
     assert_eq!(kind(plan.run(sized(150).timeout(50 * MS)).await), ErrorKind::DeadlineExceeded);
     assert_eq!(start.elapsed(), Duration::ZERO);
     plan.run(sized(40).timeout(50 * MS)).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_steady_overload_large_requests_keep_their_share_and_few_expire() {
+    let executor = Executor::builder().device("one", fanin::Host::new().slots(1));
+    let executor = executor.refuse_early(true).build().unwrap();
+    let graph = proportional(|node| node.on("one").batch(fanin::Batching::new(8)));
+    let plan = executor.load(&graph).await.unwrap();
+    let (mut random, mut runs) = (StdRng::seed_from_u64(0), Vec::new());
+    // 16 s of work, in 7.5 s.
+    for _ in 0..3000 {
+        let size = if random.random_ratio(1, 11) { 30 } else { random.random_range(2..=4) };
+        let input = Tensor::new([1, size], vec![0.0_f32; size]).unwrap();
+        runs.push((size == 30, plan.run(Request::new().input("x", input).timeout(250 * MS))));
+        tokio::time::sleep(MS * random.random_range(1..=4)).await;
+    }
+    let (mut large, mut small, mut expired) = (0, 0, 0);
+    for (is_large, run) in runs {
+        match run.await.map_err(|error| error.kind()) {
+            Ok(_) if is_large => large += 1,
+            Ok(_) => small += 1,
+            Err(ErrorKind::Overloaded) => {}
+            Err(_) => expired += 1,
+        }
+    }
+    let counts = format!("{large} large, {small} small, {expired} expired");
+    assert!(30 * large + 3 * small > 7300, "the device was idle: {counts}");
+    assert!(large * 12 > small && expired < 15, "{counts}");
 }
