@@ -5,9 +5,11 @@ mod measure;
 mod model;
 mod peer;
 mod pool;
+mod process;
 mod queue;
 mod report;
 mod scale;
+mod serve;
 
 use clap::{Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
@@ -45,6 +47,8 @@ enum Command {
     Queue,
     /// Load and run time for each node, from 1,000 to 100,000 nodes.
     Scale,
+    /// Embedding requests answered on time, from half to ten times capacity.
+    Serve(serve::Args),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -61,6 +65,7 @@ fn main() -> anyhow::Result<()> {
         Command::Pool => pool::run(&mut bench)?,
         Command::Queue => queue::run(&mut bench)?,
         Command::Scale => scale::run(&mut bench)?,
+        Command::Serve(args) => serve::run(&mut bench, args)?,
     }
     bench.finish()
 }

@@ -13,9 +13,9 @@ pub struct Options {
     /// Print one line of JSON for each measurement.
     #[arg(long, global = true)]
     json: bool,
-    /// How many samples to take of each contender.
-    #[arg(long, global = true, default_value = "31")]
-    rounds: NonZeroUsize,
+    /// How many samples to take of each contender. The default is 31, unless a case has its own.
+    #[arg(long, global = true)]
+    rounds: Option<NonZeroUsize>,
     /// Threads for each contender. The default is one for each core.
     #[arg(long, global = true)]
     threads: Option<NonZeroUsize>,
@@ -28,11 +28,13 @@ pub struct Options {
 }
 
 /// Takes one sample, in the case's unit.
-pub type Sampler<'a> = Box<dyn FnMut() -> anyhow::Result<f64> + 'a>;
+pub type Sampler<'a, T = f64> = Box<dyn FnMut() -> anyhow::Result<T> + 'a>;
 
 pub struct Bench {
     pub runtime: Arc<Runtime>,
     pub threads: usize,
+    /// Unless `--rounds` is given.
+    pub usual_rounds: usize,
     options: Options,
     report: Report,
 }
@@ -41,7 +43,8 @@ impl Bench {
     pub fn new(options: Options) -> anyhow::Result<Self> {
         let threads = options.threads.map_or_else(std::thread::available_parallelism, Ok)?.get();
         let runtime = Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-        Ok(Self { runtime: runtime.into(), threads, report: Report::new(options.json), options })
+        let report = Report::new(options.json);
+        Ok(Self { runtime: runtime.into(), threads, usual_rounds: 31, report, options })
     }
 
     pub fn wants_case(&self, case: &str) -> bool {
@@ -57,17 +60,43 @@ impl Bench {
         &mut self,
         case: &str,
         unit: &str,
-        mut contenders: Vec<(&str, Sampler<'_>)>,
+        contenders: Vec<(&str, Sampler<'_>)>,
     ) -> anyhow::Result<()> {
+        let samples = self.interleave(contenders)?;
+        Ok(self.report.case(case, unit, &samples)?)
+    }
+
+    /// As `compare`, where one sample has a figure for each of `cases`.
+    pub fn compare_figures<const N: usize>(
+        &mut self,
+        cases: [&str; N],
+        unit: &str,
+        contenders: Vec<(&str, Sampler<'_, [f64; N]>)>,
+    ) -> anyhow::Result<()> {
+        let wanted: Vec<_> = (0..N).filter(|&index| self.wants_case(cases[index])).collect();
+        let samples = if wanted.is_empty() { Vec::new() } else { self.interleave(contenders)? };
+        for index in wanted {
+            let column = |rows: &[[f64; N]]| rows.iter().map(|row| row[index]).collect();
+            let columns: Vec<_> =
+                samples.iter().map(|(name, rows)| (*name, column(rows))).collect();
+            self.report.case(cases[index], unit, &columns)?;
+        }
+        Ok(())
+    }
+
+    fn interleave<'a, T>(
+        &self,
+        mut contenders: Vec<(&'a str, Sampler<'_, T>)>,
+    ) -> anyhow::Result<Vec<(&'a str, Vec<T>)>> {
         contenders.retain(|(name, _)| self.wants_contender(name));
         let mut samples: Vec<_> = contenders.iter().map(|&(name, _)| (name, Vec::new())).collect();
-        for round in 0..self.options.rounds.get() {
+        for round in 0..self.options.rounds.map_or(self.usual_rounds, NonZeroUsize::get) {
             for turn in 0..contenders.len() {
                 let index = (round + turn) % contenders.len();
                 samples[index].1.push(contenders[index].1()?);
             }
         }
-        Ok(self.report.case(case, unit, &samples)?)
+        Ok(samples)
     }
 
     /// For figures that hardly vary, and so are taken once.

@@ -57,14 +57,14 @@ impl Report {
     }
 }
 
-fn median(samples: impl Iterator<Item = f64>) -> f64 {
-    let mut sorted: Vec<_> = samples.collect();
+pub fn median(samples: impl IntoIterator<Item = f64>) -> f64 {
+    let mut sorted: Vec<_> = samples.into_iter().collect();
     sorted.sort_by(f64::total_cmp);
     sorted[(sorted.len() - 1) / 2].midpoint(sorted[sorted.len() / 2])
 }
 
 #[test]
 fn the_median_of_an_even_number_is_between_the_middle_two() {
-    assert_eq!(median([9.0, 1.0, 2.0].into_iter()), 2.0);
-    assert_eq!(median([9.0, 1.0, 2.0, 3.0].into_iter()), 2.5);
+    assert_eq!(median([9.0, 1.0, 2.0]), 2.0);
+    assert_eq!(median([9.0, 1.0, 2.0, 3.0]), 2.5);
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 use super::parts::{CUTS, SHAPE};
 use super::{Engine, Tokens};
 use crate::measure::Bench;
+use crate::process;
 
 /// Each figure's name, its line in `/proc/self/status`, its unit, and what to divide by.
 const FIGURES: [(&str, &str, &str, f64); 3] = [
@@ -61,13 +62,8 @@ pub(super) fn measure_here(
 ) -> anyhow::Result<()> {
     let (plan, tokens) = (engine.load(bench, path, parts)?, Tokens::new(SHAPE)?);
     (0..10).try_for_each(|_| tokens.through(&plan, &bench.runtime).map(drop))?;
-    let status = std::fs::read_to_string("/proc/self/status")?;
     for (figure, label, unit, scale) in FIGURES {
-        let number =
-            status.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next());
-        let number: f64 =
-            number.with_context(|| format!("the kernel reports no {label}"))?.parse()?;
-        bench.record(figure, unit, &[("self", number / scale)])?;
+        bench.record(figure, unit, &[("self", process::status(label)? / scale)])?;
     }
     Ok(())
 }

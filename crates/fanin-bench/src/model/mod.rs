@@ -14,8 +14,8 @@ use fanin_onnx::{Embedded, Model, Ort, Strategy, ort};
 
 use crate::measure::Bench;
 
-const INPUTS: [&str; 3] = ["input_ids", "attention_mask", "token_type_ids"];
-const OUTPUT: &str = "last_hidden_state";
+pub const INPUTS: [&str; 3] = ["input_ids", "attention_mask", "token_type_ids"];
+pub const OUTPUT: &str = "last_hidden_state";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -144,6 +144,6 @@ impl Tokens {
     }
 }
 
-fn milliseconds_since(start: Instant) -> f64 {
+pub fn milliseconds_since(start: Instant) -> f64 {
     start.elapsed().as_secs_f64() * 1e3
 }
