@@ -31,7 +31,7 @@ async fn load() -> (Plan, Vec<Sentence>) {
     let reference: Reference =
         serde_json::from_str(include_str!("data/minilm-reference.json")).unwrap();
     assert!(!reference.sentences.is_empty());
-    let graph = MiniLm::download().await.unwrap().graph().unwrap();
+    let graph = MiniLm::find(None).await.unwrap().graph().unwrap();
     let executor = Executor::builder().device("onnx", Embedded::new()).build().unwrap();
     (executor.load(&graph).await.unwrap(), reference.sentences)
 }

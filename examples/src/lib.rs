@@ -12,6 +12,12 @@ mod manual {
     #[doc = include_str!("../../docs/guide.md")]
     struct Guide;
 
+    #[doc = include_str!("../../docs/serving.md")]
+    struct Serving;
+
+    #[doc = include_str!("../../docs/control-flow.md")]
+    struct ControlFlow;
+
     #[doc = include_str!("../../docs/devices.md")]
     struct Devices;
 

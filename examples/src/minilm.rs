@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use fanin::graph::NodeBuilder;
 use fanin::{Graph, Spec};
 use fanin_pipeline::{hub, steps};
 
@@ -18,44 +19,50 @@ pub struct MiniLm {
 }
 
 impl MiniLm {
-    /// Finds the files in the Hugging Face cache, after downloading them if they are not there.
-    pub async fn download() -> anyhow::Result<Self> {
-        Ok(Self {
-            tokenizer: hub::fetch(REPOSITORY, "tokenizer.json").await?,
-            model: hub::fetch(REPOSITORY, "onnx/model.onnx").await?,
-        })
-    }
-
-    /// Finds `tokenizer.json`, and `onnx/model.onnx` or `model.onnx`, in `folder`.
-    pub fn in_folder(folder: &Path) -> anyhow::Result<Self> {
-        let mut candidates =
-            ["onnx/model.onnx", "model.onnx"].into_iter().map(|name| folder.join(name));
-        let model = candidates.find(|path| path.exists()).with_context(|| {
-            format!("{} has neither onnx/model.onnx nor model.onnx", folder.display())
-        })?;
-        Ok(Self { model, tokenizer: folder.join("tokenizer.json") })
-    }
-
-    /// The copy in `folder` if there is one, and otherwise the download.
+    /// The f32 model in `folder` if one is given, and otherwise from the Hugging Face cache, after
+    /// downloading it if it is not there.
     pub async fn find(folder: Option<&Path>) -> anyhow::Result<Self> {
-        match folder {
-            Some(folder) => Self::in_folder(folder),
-            None => Self::download().await.context("no model; --model DIR names a copy"),
-        }
+        Self::find_file(folder, "model.onnx").await
+    }
+
+    /// As [`MiniLm::find`], for the int8 model.
+    pub async fn find_int8(folder: Option<&Path>) -> anyhow::Result<Self> {
+        Self::find_file(folder, "model_quantized.onnx").await
+    }
+
+    async fn find_file(folder: Option<&Path>, name: &str) -> anyhow::Result<Self> {
+        let nested = format!("onnx/{name}");
+        let Some(folder) = folder else {
+            let fetch = async |file| {
+                hub::fetch(REPOSITORY, file).await.context("no model; --model DIR names a copy")
+            };
+            let tokenizer = fetch("tokenizer.json").await?;
+            return Ok(Self { model: fetch(&nested).await?, tokenizer });
+        };
+        let model = [&nested, name].map(|it| folder.join(it)).into_iter().find(|it| it.exists());
+        let model = model
+            .with_context(|| format!("{} has neither {nested} nor {name}", folder.display()))?;
+        Ok(Self { model, tokenizer: folder.join("tokenizer.json") })
     }
 
     /// Tokenise → encode → pool → normalise, from `text` to `embedding`, with the encoder on the
     /// device called `onnx`.
     pub fn graph(&self) -> anyhow::Result<Graph> {
+        self.graph_with(|encoder| encoder)
+    }
+
+    /// As [`MiniLm::graph`], with more options for the encoder's node.
+    pub fn graph_with(
+        &self,
+        options: impl FnOnce(NodeBuilder<'_>) -> NodeBuilder<'_>,
+    ) -> anyhow::Result<Graph> {
         let mut graph = Graph::builder("embed");
         let text = graph.input("text", Spec::bytes().dim("batch"));
         let [ids, mask, types] = graph
             .node("tokenize", steps::tokenize(&self.tokenizer)?)
             .input(text)
             .outputs(["input_ids", "attention_mask", "token_type_ids"]);
-        let [hidden] = graph
-            .node("encode", fanin_onnx::file(&self.model))
-            .on("onnx")
+        let [hidden] = options(graph.node("encode", fanin_onnx::file(&self.model)).on("onnx"))
             .named_input("input_ids", ids)
             .named_input("attention_mask", mask)
             .named_input("token_type_ids", types)

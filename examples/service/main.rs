@@ -1,0 +1,148 @@
+//! An embedding endpoint that stays useful under overload.
+//!
+//!     cargo run --release --example service
+//!     curl localhost:8080/embed --json '{"texts": ["hello"]}'
+
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use clap::Parser;
+use fanin::{Batching, ErrorKind, Executor, Limits, Plan, Request, Tensor};
+use fanin_examples::minilm::MiniLm;
+use serde::{Deserialize, Serialize};
+use tokio::net::TcpListener;
+use tower::ServiceExt;
+
+/// Admission counts runs, so the size of one is the handler's to bound.
+const MOST_TEXTS: usize = 64;
+
+/// Serve sentence embeddings at POST /embed, and readiness at GET /ready.
+#[derive(Parser)]
+struct Args {
+    /// Where to listen.
+    #[arg(long, default_value = "127.0.0.1:8080")]
+    listen: SocketAddr,
+    /// How long a request may take, in milliseconds.
+    #[arg(long, default_value_t = 250)]
+    timeout_ms: u64,
+    /// A folder with tokenizer.json and model.onnx, in place of the download.
+    #[arg(long, value_name = "DIR")]
+    model: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+struct App {
+    plan: Plan,
+    timeout: Duration,
+}
+
+#[derive(Deserialize)]
+struct Question {
+    texts: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Answer {
+    embeddings: Vec<Vec<f32>>,
+}
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    let batching = Batching::new(16).pad(["sequence_length"], 96);
+    let minilm = MiniLm::find(args.model.as_deref()).await?;
+    let graph = minilm.graph_with(|encoder| encoder.batch(batching))?;
+    let executor = Executor::builder()
+        .device("onnx", fanin_onnx::Embedded::new())
+        .limits(Limits::new().running(256).queued(256))
+        .refuse_early(true)
+        .build()?;
+    let plan = executor.load(&graph).await?;
+
+    let (address, stop) = (args.listen, stop_signal()?);
+    let listener = TcpListener::bind(address).await;
+    let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
+    eprintln!("listening on http://{}", listener.local_addr()?);
+    let app = App { plan, timeout: Duration::from_millis(args.timeout_ms) };
+    serve(listener, &executor, app, stop).await
+}
+
+/// After `stop`, answers the requests that it has, and then waits for work whose clients have left.
+async fn serve(
+    listener: TcpListener,
+    executor: &Executor,
+    app: App,
+    stop: impl Future<Output = ()> + Send + 'static,
+) -> anyhow::Result<()> {
+    let routes = Router::new().route("/embed", post(embed)).route("/ready", get(ready));
+    axum::serve(listener, routes.with_state(app)).with_graceful_shutdown(stop).await?;
+    Ok(executor.shutdown_timeout(Duration::from_secs(10)).await?)
+}
+
+/// When the client leaves, axum drops this future, and that cancels the run.
+async fn embed(State(app): State<App>, question: Json<Question>) -> Result<Json<Answer>, Failure> {
+    let Json(Question { texts }) = question;
+    if texts.len() > MOST_TEXTS {
+        let message = format!("{} texts are too many: the limit is {MOST_TEXTS}", texts.len());
+        return Err(fanin::Error::new(ErrorKind::InvalidInput, message).into());
+    }
+    let request = Request::new().input("text", texts).timeout(app.timeout);
+    let embeddings: Tensor = app.plan.oneshot(request).await?.take("embedding")?;
+    Ok(Json(Answer { embeddings: rows(&embeddings).map_err(fanin::Error::from)? }))
+}
+
+async fn ready(State(app): State<App>) -> Result<(), Failure> {
+    Ok(app.plan.check_ready()?)
+}
+
+fn rows(matrix: &Tensor) -> anyhow::Result<Vec<Vec<f32>>> {
+    let [_, width] = matrix.dims()?;
+    Ok(matrix.as_slice()?.chunks(width.max(1)).map(<[f32]>::to_vec).collect())
+}
+
+struct Failure(fanin::Error);
+
+impl From<fanin::Error> for Failure {
+    fn from(error: fanin::Error) -> Self {
+        Self(error)
+    }
+}
+
+impl IntoResponse for Failure {
+    fn into_response(self) -> Response {
+        let body = Json(serde_json::json!({ "error": self.0.to_string() }));
+        match self.0.kind() {
+            ErrorKind::InvalidInput => (StatusCode::BAD_REQUEST, body).into_response(),
+            ErrorKind::DeadlineExceeded => (StatusCode::GATEWAY_TIMEOUT, body).into_response(),
+            kind if kind == ErrorKind::ShuttingDown || self.0.is_transient() => {
+                let retry = [(header::RETRY_AFTER, "1")];
+                (StatusCode::SERVICE_UNAVAILABLE, retry, body).into_response()
+            }
+            _ => (StatusCode::INTERNAL_SERVER_ERROR, body).into_response(),
+        }
+    }
+}
+
+/// Ctrl-C, or what a supervisor sends.
+fn stop_signal() -> anyhow::Result<impl Future<Output = ()>> {
+    #[cfg(unix)]
+    let mut terminate = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate())?;
+    #[cfg(windows)]
+    let mut terminate = tokio::signal::windows::ctrl_shutdown()?;
+    Ok(async move {
+        tokio::select! {
+            _ = tokio::signal::ctrl_c() => {}
+            _ = terminate.recv() => {}
+        }
+    })
+}
