@@ -1,4 +1,5 @@
 mod derive;
+mod early;
 mod terms;
 
 use std::fmt;

@@ -38,6 +38,11 @@ impl<'a> LoadContext<'a> {
         &self.device.name
     }
 
+    /// How many values are wired to the node's inputs.
+    pub fn input_count(&self) -> usize {
+        self.node.inputs.len()
+    }
+
     /// How many outputs the node names. A kernel without a signature must return that many.
     pub fn output_count(&self) -> usize {
         self.node.outputs.values().len()

@@ -11,6 +11,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::dispatch::Replicas;
 use super::place::{self, Placing};
+use super::readers::{Readers, note_readers};
 use super::schedule::{Edition, Schedules};
 use super::state_pool::{Closed, StatePool};
 use super::turn::Lines;
@@ -97,6 +98,10 @@ pub(super) struct Placed {
 }
 
 impl Loaded {
+    pub(crate) fn readers(&self, node: NodeId) -> Readers {
+        self.wiring[node].readers
+    }
+
     /// Zeroed host memory for `value`, from one of its devices if any supplies it.
     pub(crate) fn alloc(
         &self,
@@ -186,6 +191,7 @@ impl Loader<'_> {
             tokio::task::coop::consume_budget().await;
         }
 
+        note_readers(graph, &mut wiring);
         let (names, version) = match previous {
             Some(previous) => {
                 (graph.names().succeeding(&previous.names).into(), previous.version + 1)

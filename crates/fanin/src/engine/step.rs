@@ -102,7 +102,7 @@ pub(super) fn kernel_failed(cause: anyhow::Error) -> Error {
 }
 
 #[cold]
-pub(super) fn fail(lease: &Lease, node: NodeId, error: Error) {
+pub(crate) fn fail(lease: &Lease, node: NodeId, error: Error) {
     // A kernel that fails because its run has ended must not hide the real cause.
     if !lease.has_ended() {
         lease.fail(error.at_node(&lease.plan.graph.node(node).name));

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::guard::{Guard, Role};
+use super::readers::Readers;
 use crate::error::{error, listing};
 use crate::graph::{Node, NodeInput, NodeOutputs, ValueId};
 use crate::{Port, Result, Signature, Spec, Type};
@@ -25,6 +26,8 @@ pub(super) struct Wiring {
     /// `None` for an output that the graph does not use.
     pub(super) outputs: ByPort,
     pub(super) done: Option<ValueId>,
+    /// Known once the whole graph is wired.
+    pub(super) readers: Readers,
 }
 
 impl Wiring {
@@ -89,7 +92,15 @@ pub(super) fn wire(
 
     let (values, roles) = edges.into_iter().unzip();
     let guard = needs_guard.then(|| Box::new(Guard { roles, ports: inputs.len() }));
-    Ok(Wiring { inputs: values, after, guard, may_skip, outputs, done })
+    Ok(Wiring {
+        inputs: values,
+        after,
+        guard,
+        may_skip,
+        outputs,
+        done,
+        readers: Readers::default(),
+    })
 }
 
 fn check_condition(Port { name, ty, .. }: &Port) -> Result<()> {
