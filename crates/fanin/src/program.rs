@@ -58,10 +58,12 @@ impl Program {
     /// A whole graph, as one node whose inputs and outputs are the graph's.
     ///
     /// It is loaded with the outer graph, once for each such node, and each call is a
-    /// [nested run](Call::run).
+    /// [nested run](Call::run). If any of its nodes goes [in order](Program::in_order), the whole does.
     pub fn graph(graph: &Graph) -> Self {
         let label = format!("graph {:?}", graph.name());
-        Self::new(label, Subgraph(graph.clone())).with_default_device(host::ASYNC)
+        let is_in_order = graph.nodes().iter().any(|node| node.program.is_in_order);
+        let program = Self::new(label, Subgraph(graph.clone())).with_default_device(host::ASYNC);
+        Self { is_in_order, ..program }
     }
 
     /// Declares the inputs and outputs of a program that cannot say so itself, such as a closure.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use futures::future::{Either, select};
 use parking_lot::Mutex;
 
-use crate::engine::{self, Lease, Loaded, Parent};
+use crate::engine::{self, Lease, Parent};
 use crate::{Error, ErrorKind, Plan, Request, Result, Run, RunId};
 
 /// A loop of runs that is admitted once, from [`Plan::sequence`].
@@ -31,14 +31,10 @@ pub struct Sequence {
     id: RunId,
     plan: Plan,
     /// The error once it has ended, so that one that is merely kept holds nothing.
-    held: Arc<Mutex<Result<Held>>>,
+    held: Arc<Held>,
 }
 
-struct Held {
-    lease: Arc<Lease>,
-    /// The version of each plan that it has run.
-    versions: Vec<Arc<Loaded>>,
-}
+type Held = Mutex<Result<Arc<Lease>>>;
 
 impl Sequence {
     pub(crate) async fn start(plan: &Plan, terms: Request) -> Result<Self> {
@@ -50,8 +46,8 @@ impl Sequence {
         };
         failure.map_or(Ok(()), Err)?;
 
-        let (id, runtime, versions) = (lease.id, lease.runtime().clone(), vec![lease.plan.clone()]);
-        let held = Arc::new(Mutex::new(Ok(Held { lease, versions })));
+        let (id, runtime) = (lease.id, lease.runtime().clone());
+        let held = Arc::new(Mutex::new(Ok(lease)));
         let watched = held.clone();
         runtime.spawn(async move {
             release(&watched, run.await.err().unwrap_or_else(Error::cancelled))
@@ -71,17 +67,11 @@ impl Sequence {
     }
 
     /// As [`Sequence::run`], on another plan, such as the encoder before a decoder. The sequence keeps to
-    /// the version that it first finds there.
+    /// the version that it first finds there, as it does for nested runs, and unloading waits for it.
     pub fn run_on(&self, plan: &Plan, request: Request) -> Run {
-        let current = plan.current();
-        let (lease, version) = match &mut *self.held.lock() {
-            Err(error) => return Run::refused(request.id.unwrap_or(self.id), error.clone()),
-            Ok(Held { lease, versions }) => {
-                let known = versions.iter().find(|it| Arc::ptr_eq(&it.family, &current.family));
-                let version =
-                    known.cloned().unwrap_or_else(|| versions.push_mut(current.clone()).clone());
-                (lease.clone(), version)
-            }
+        let lease = match self.held.lock().clone() {
+            Ok(lease) => lease,
+            Err(error) => return Run::refused(request.id.unwrap_or(self.id), error),
         };
         let parent = Parent {
             lease: &lease,
@@ -90,8 +80,9 @@ impl Sequence {
             priority: lease.priority,
             context: &lease.context,
             holds: None,
+            serves_a_sequence: true,
         };
-        engine::start(&version, request, Some(parent))
+        engine::start(&plan.current(), request, Some(parent))
     }
 
     /// The id that its runs have unless they set their own.
@@ -100,9 +91,9 @@ impl Sequence {
     }
 }
 
-fn release(held: &Mutex<Result<Held>>, error: Error) {
+fn release(held: &Held, error: Error) {
     let released = std::mem::replace(&mut *held.lock(), Err(error.clone()));
-    released.into_iter().for_each(|held| held.lease.fail(error.clone()));
+    released.into_iter().for_each(|lease| lease.fail(error.clone()));
 }
 
 impl Drop for Sequence {

@@ -52,6 +52,10 @@ impl Lane {
         self.running.fetch_sub(1, Release);
     }
 
+    fn has_room(&self) -> bool {
+        self.running() < self.bounds.running
+    }
+
     fn running(&self) -> usize {
         self.running.load(Acquire)
     }
@@ -138,7 +142,10 @@ impl Line {
                 break (queue, level);
             }
         };
-        let lower = self.queues.iter_mut().flat_map(|queue| &mut queue.levels[..level]);
+        // Those who wait for room in their own lane have not been passed over.
+        let rivals = self.queues.iter_mut().enumerate();
+        let rivals = rivals.filter(|(index, rival)| *index == queue || rival.lane.has_room());
+        let lower = rivals.flat_map(|(_, rival)| &mut rival.levels[..level]);
         for lower in lower.filter(|lower| !lower.waiters.is_empty()) {
             lower.passed_over = lower.passed_over.saturating_add(1);
         }
@@ -152,7 +159,7 @@ impl Line {
     /// A level that is overdue, then the highest, then the lane with the fewest running.
     fn next(&self) -> Option<(usize, usize)> {
         let queues = self.queues.iter().enumerate();
-        let open = queues.filter(|(_, queue)| queue.lane.running() < queue.lane.bounds.running);
+        let open = queues.filter(|(_, queue)| queue.lane.has_room());
         let candidates = open.flat_map(|(index, queue)| {
             let levels = queue.levels.iter().enumerate();
             levels.filter(|(_, level)| !level.waiters.is_empty()).map(move |(height, level)| {

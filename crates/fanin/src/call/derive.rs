@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 use tokio::time::Instant;
 
+use super::trail::Trail;
 use super::{Call, Claim};
 use crate::engine::Choice;
 use crate::input_list::InputList;
@@ -22,15 +22,8 @@ pub(super) struct Layered {
     /// Made when the call goes to a device, and fired if it is abandoned there.
     pub(super) token: Option<CancellationToken>,
     pub(super) members: Option<Arc<[Call]>>,
-    trail: Arc<Mutex<Trail>>,
+    pub(super) trail: Arc<Mutex<Trail>>,
     choice: Option<Choice>,
-}
-
-/// The replicas that a node's attempts have gone to.
-#[derive(Default)]
-struct Trail {
-    last: Option<usize>,
-    failed: SmallVec<[usize; 4]>,
 }
 
 impl Call {
@@ -90,15 +83,6 @@ impl Call {
         self
     }
 
-    /// Makes later attempts prefer other devices to the one that this call, or a fork of it, last
-    /// went to.
-    pub fn avoid_last_device(&self) {
-        if let Some(layered) = &self.claim.layered {
-            let Trail { last, failed } = &mut *layered.trail.lock();
-            failed.extend(last.take());
-        }
-    }
-
     pub(crate) fn into_layered(mut self) -> Self {
         self.layered_mut();
         self
@@ -110,16 +94,6 @@ impl Call {
 
     pub(crate) fn take_choice(&mut self) -> Option<Choice> {
         self.claim.layered.as_mut()?.choice.take()
-    }
-
-    pub(crate) fn note_replica(&self, index: usize) {
-        self.claim.layered.iter().for_each(|layered| layered.trail.lock().last = Some(index));
-        self.merged_from().into_iter().flatten().for_each(|member| member.note_replica(index));
-    }
-
-    pub(crate) fn failures_at(&self, replica: usize) -> usize {
-        let count = |trail: &Trail| trail.failed.iter().filter(|&&at| at == replica).count();
-        self.claim.layered.as_ref().map_or(0, |layered| count(&layered.trail.lock()))
     }
 
     /// A token that ends this call and nothing else.

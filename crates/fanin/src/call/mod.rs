@@ -1,6 +1,7 @@
 mod derive;
 mod early;
 mod terms;
+mod trail;
 
 use std::fmt;
 use std::sync::Arc;

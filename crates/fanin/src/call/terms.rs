@@ -91,6 +91,7 @@ impl Call {
             priority: self.priority(),
             context: self.contexts(),
             holds: self.slot.as_ref().and_then(|slot| slot.limited_device()),
+            serves_a_sequence: self.members().iter().any(|it| it.lease().is_in_a_sequence()),
         };
         engine::start(&plan.current(), request, Some(parent))
     }

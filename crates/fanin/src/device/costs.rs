@@ -8,9 +8,11 @@ use tokio::time::Instant;
 
 /// Few, so that the estimates follow a device that slows down or recovers.
 const KEPT: usize = 5;
+/// One sample is no ground for a refusal, since a first call is often slow.
+const EVIDENCE: usize = 2;
 const CLASSES_PER_DOUBLING: f64 = 4.0;
 /// Refused work is not measured, so a sample that is grounds for refusal has to expire.
-const SHELF_LIFE: Duration = Duration::from_secs(1);
+pub(super) const SHELF_LIFE: Duration = Duration::from_secs(1);
 
 /// The latest samples in each class of sizes. Estimates assume that more work takes no less time.
 #[derive(Default)]
@@ -53,46 +55,47 @@ impl Costs {
         samples.push_front(Sample { weight: weight(size), took, ended });
     }
 
-    /// What work of this size cannot be expected to beat: the median of recent work that was no
-    /// larger. One sample is no evidence, since a first call is often slow.
+    /// What work of this size cannot be expected to beat: the median of recent work that was no larger.
     pub(super) fn at_least(&self, size: usize, now: Instant) -> Duration {
-        let median = |samples: &VecDeque<Sample>| {
-            let fresh = samples.iter().filter(|sample| sample.is_fresh(now));
-            fresh.clone().nth(1)?;
-            let scaled = |s: &Sample| s.took.as_secs_f64() * (weight(size) / s.weight).min(1.0);
-            quantile(fresh.map(scaled), 0.5)
-        };
+        let scaled = |s: &Sample| s.took.as_secs_f64() * (weight(size) / s.weight).min(1.0);
         let mut no_larger = self.0.range(..=class(size)).rev();
-        no_larger.find_map(|(_, samples)| median(samples)).unwrap_or_default()
+        let median = |(_, samples)| quantile(fresh(samples, EVIDENCE, now)?.map(scaled), 0.5);
+        no_larger.find_map(median).unwrap_or_default()
     }
 
-    pub(super) fn typical(&self, size: usize) -> Option<Duration> {
-        self.estimate(size, 0.5)
+    pub(super) fn typical(&self, size: usize, now: Instant) -> Option<Duration> {
+        self.estimate(size, 0.5, EVIDENCE, now)
     }
 
     /// What most work of this size will not exceed.
-    pub(super) fn at_most(&self, size: usize) -> Option<Duration> {
-        self.estimate(size, 0.75)
+    pub(super) fn at_most(&self, size: usize, now: Instant) -> Option<Duration> {
+        self.estimate(size, 0.75, 1, now)
     }
 
     /// The median of the slowest class that has been seen lately.
     pub(super) fn slowest(&self, now: Instant) -> Duration {
-        let median = |samples: &VecDeque<Sample>| {
-            let fresh = samples.iter().filter(|sample| sample.is_fresh(now));
-            quantile(fresh.map(|sample| sample.took.as_secs_f64()), 0.5)
-        };
+        let seconds = |sample: &Sample| sample.took.as_secs_f64();
+        let median = |samples| quantile(fresh(samples, EVIDENCE, now)?.map(seconds), 0.5);
         self.0.values().filter_map(median).max().unwrap_or_default()
     }
 
     /// The lower of what the next larger work took, and the next smaller work scaled up.
-    fn estimate(&self, size: usize, share: f64) -> Option<Duration> {
+    fn estimate(&self, size: usize, share: f64, fewest: usize, now: Instant) -> Option<Duration> {
         let scaled = |s: &Sample| s.took.as_secs_f64() * (weight(size) / s.weight).max(1.0);
-        let nearest =
-            [self.0.range(..=class(size)).next_back(), self.0.range(class(size)..).next()];
-        let estimate =
-            |(_, samples): (_, &VecDeque<_>)| quantile(samples.iter().map(scaled), share);
-        nearest.into_iter().flatten().filter_map(estimate).min()
+        let estimate = |(_, samples)| quantile(fresh(samples, fewest, now)?.map(scaled), share);
+        let smaller = self.0.range(..=class(size)).rev().find_map(estimate);
+        smaller.into_iter().chain(self.0.range(class(size)..).find_map(estimate)).min()
     }
+}
+
+/// The samples that still count, if there are at least `fewest`.
+fn fresh(
+    samples: &VecDeque<Sample>,
+    fewest: usize,
+    now: Instant,
+) -> Option<impl Iterator<Item = &Sample>> {
+    let fresh = samples.iter().filter(move |sample| sample.is_fresh(now));
+    fresh.clone().nth(fewest - 1).map(|_| fresh)
 }
 
 /// How much longer than foreseen the latest calls have waited. Costs vary, and batches overtake.

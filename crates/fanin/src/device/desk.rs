@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::Attached;
 use super::bookings::Backlog;
-use super::costs::{Costs, Overruns};
+use super::costs::{Costs, Overruns, SHELF_LIFE};
 use crate::admission::Lane;
 use crate::error::error;
 use crate::{Call, Error, Priority, Result};
@@ -38,6 +38,8 @@ struct Measured {
     /// One member's part of a call that several shared, by the member's size.
     by_member: Costs,
     overruns: Overruns,
+    running: usize,
+    last_end: Option<Instant>,
 }
 
 /// How much work a call is, as `Call::size` counts it.
@@ -88,12 +90,30 @@ impl Desk {
         self.device.health.fault().is_none()
     }
 
+    /// A device that has stood idle may have recovered, and only a call can tell.
+    fn measured(&self, now: Instant) -> MutexGuard<'_, Measured> {
+        let mut measured = self.measured.lock();
+        let is_old = |end| now.saturating_duration_since(end) > SHELF_LIFE;
+        if measured.running == 0 && measured.last_end.is_some_and(is_old) {
+            *measured = Measured::default();
+        }
+        measured
+    }
+
+    /// To be followed by one `record`.
+    pub(super) fn note_start(&self, now: Instant) {
+        self.measured(now).running += 1;
+    }
+
     /// A call that failed or was given up shows only that the work takes at least this long.
     pub(super) fn record(&self, size: Size, started: Instant, has_succeeded: bool) {
         let now = Instant::now();
         let took = now.saturating_duration_since(started);
         let mut measured = self.measured.lock();
-        if has_succeeded || measured.by_call.typical(size.call).is_none_or(|usual| took >= usual) {
+        measured.running -= 1;
+        measured.last_end = Some(now);
+        let usual = measured.by_call.typical(size.call, now);
+        if has_succeeded || usual.is_none_or(|usual| took >= usual) {
             measured.by_call.record(size.call, took, now);
             measured.by_run.record(size.run, took, now);
             let (member, all) = size.member;
@@ -107,21 +127,23 @@ impl Desk {
     }
 
     pub(crate) fn at_most(&self, call_size: usize) -> Option<Duration> {
-        self.measured.lock().by_call.at_most(call_size)
+        let now = Instant::now();
+        self.measured(now).by_call.at_most(call_size, now)
     }
 
     pub(crate) fn at_least(&self, call_size: usize, now: Instant) -> Duration {
-        self.measured.lock().by_call.at_least(call_size, now)
+        self.measured(now).by_call.at_least(call_size, now)
     }
 
     pub(crate) fn at_least_in_run(&self, run_size: usize, now: Instant) -> Duration {
-        self.measured.lock().by_run.at_least(run_size, now)
+        self.measured(now).by_run.at_least(run_size, now)
     }
 
     pub(super) fn typical(&self, call_size: usize, may_share: bool) -> Duration {
-        let measured = self.measured.lock();
+        let now = Instant::now();
+        let measured = self.measured(now);
         let costs = if may_share { &measured.by_member } else { &measured.by_call };
-        costs.typical(call_size).unwrap_or_default()
+        costs.typical(call_size, now).unwrap_or_default()
     }
 
     pub(super) fn lane_id(&self) -> usize {

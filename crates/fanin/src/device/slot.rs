@@ -2,6 +2,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
 
 use super::bookings::Booking;
@@ -21,6 +22,8 @@ pub(crate) struct Slot {
     /// Read when the slot is dropped, which is when the work has really ended.
     stopwatch: Option<(Size, Instant)>,
     has_succeeded: bool,
+    /// Keeps the next call of a node that goes in order out until this one has really ended.
+    pub(crate) turn: Option<Arc<OwnedMutexGuard<()>>>,
 }
 
 impl Slot {
@@ -37,6 +40,7 @@ impl Slot {
             due: None,
             stopwatch: None,
             has_succeeded: false,
+            turn: None,
         }
     }
 
@@ -85,6 +89,7 @@ impl Slot {
 
     pub(crate) fn start_timing(&mut self, size: Size) {
         let now = Instant::now();
+        self.desk.note_start(now);
         self.stopwatch = Some((size, now));
         if self.desk.foresight == Foresight::Refuses {
             let until = now + self.desk.typical(size.call, false);

@@ -85,13 +85,18 @@ impl Replicas {
         let replica = &self.replicas[index];
         if replica.desk.foresight != Foresight::None {
             slot.start_timing(Size::of(&call));
-            call.note_replica(index);
         }
+        if call.lease().has_turns() {
+            slot.turn = call.mailbox().taken_turn();
+        }
+        let attempt = call.attempt_at(index);
         let instance = replica.least_busy_copy();
         let [ours, theirs] = slot.begin(&instance.calls, &mut call.mailbox().slot_cell.lock());
         let ours = held.insert(ours);
         call.hold(theirs);
-        let reply = replica.desk.device.unless_lost(instance.kernel.call(call)).await??;
+        let reply = replica.desk.device.unless_lost(instance.kernel.call(call)).await;
+        attempt.end(matches!(reply, Ok(Ok(_))));
+        let reply = reply??;
         if replica.desk.foresight != Foresight::None {
             ours.note_success();
         }
@@ -142,7 +147,7 @@ impl Replicas {
         let desk = &self.replicas[index].desk;
         desk.device.health.fault().filter(|_| chosen.is_none()).map_or(Ok(()), Err)?;
 
-        call.note_replica(index);
+        call.note_queued_at(index);
         let due = check_in_time(desk, call)?;
         let mut slot = Slot::join(desk);
         if desk.foresight == Foresight::Refuses {

@@ -15,8 +15,6 @@ pub(super) struct Forecast {
     pub(super) size: usize,
     /// For each node, the least that the nodes after it will take. Empty without a deadline.
     tails: Vec<Duration>,
-    /// A sequence is admitted once, so its steps are not.
-    pub(super) may_refuse: bool,
 }
 
 impl Forecast {
@@ -31,7 +29,7 @@ impl Forecast {
     ) -> Result<Box<Self>> {
         let size = values.iter().map(|(_, data)| data.size()).sum();
         let Some((now, left)) = time.filter(|(_, left)| !left.is_zero()) else {
-            return Ok(Box::new(Self { size, tails: Vec::new(), may_refuse }));
+            return Ok(Box::new(Self { size, tails: Vec::new() }));
         };
         let mut tails = vec![Duration::ZERO; plan.wiring.len()];
         for node in schedule.needed().rev() {
@@ -55,7 +53,7 @@ impl Forecast {
                 tails[parent] = tails[parent].max(tails[node] + cost);
             }
         }
-        Ok(Box::new(Self { size, tails, may_refuse }))
+        Ok(Box::new(Self { size, tails }))
     }
 
     pub(super) fn tail(&self, node: NodeId) -> Duration {

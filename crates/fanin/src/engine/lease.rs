@@ -14,7 +14,6 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::forecast::Forecast;
-use super::load::Kernels;
 use super::lobby::Lobby;
 use super::nesting::Lineage;
 use super::state::State;
@@ -163,10 +162,12 @@ impl Lease {
         self.is_sequence
     }
 
-    /// What lets a sequence go on with `plan` after it has been unloaded.
-    pub(super) fn kernels_of(&self, plan: &Arc<Loaded>) -> Option<&Arc<Kernels>> {
-        let is_own = self.is_sequence && Arc::ptr_eq(&self.plan, plan);
-        Some(&self.lobby.as_ref().filter(|_| is_own)?.kernels)
+    pub(crate) fn is_in_a_sequence(&self) -> bool {
+        self.is_sequence || self.lineage.as_ref().is_some_and(|lineage| lineage.serves_a_sequence)
+    }
+
+    pub(super) fn has_turns(&self) -> bool {
+        !self.schedule.in_order.is_empty()
     }
 
     pub(super) fn lane(&self) -> Option<usize> {
@@ -176,7 +177,7 @@ impl Lease {
     }
 
     pub(super) fn may_be_refused(&self) -> bool {
-        self.forecast.as_ref().is_some_and(|forecast| forecast.may_refuse)
+        self.deadline.is_some() && !self.is_in_a_sequence()
     }
 
     /// Of the run's inputs, if its plan is measured.
@@ -218,6 +219,12 @@ impl Lease {
             self.token().cancel();
             if let Some(Pass::Ticket(ticket)) = &self.pass {
                 self.plan.executor.admission.withdraw(&self.plan.family.lane, ticket);
+            }
+            // Work that runs on may hold the state for long, and later runs must not wait for that.
+            if let Some(state) = self.state_if_started() {
+                for &node in &self.schedule.in_order {
+                    let _turn = state.mailbox(node).inbox.lock().turn.take();
+                }
             }
             self.lineage.iter().for_each(|lineage| lineage.parent.note_abandoned_work());
             _ = answer.send(Err(error.in_run(self.id)));

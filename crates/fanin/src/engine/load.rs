@@ -28,6 +28,7 @@ pub(super) type Devices = SmallVec<[usize; 2]>;
 /// What all versions of a plan share.
 pub(crate) struct Family {
     pub(super) lane: Arc<Lane>,
+    pub(super) lines: Lines,
     /// Its share of each device's queue.
     pub(super) device_lanes: Vec<Arc<Lane>>,
     /// Its own, and then those of the plans that it is a part of.
@@ -40,6 +41,7 @@ impl Family {
         own.close();
         Self {
             lane: Lane::new(bounds).into(),
+            lines: Lines::default(),
             device_lanes: executor.devices.iter().map(|_| Lane::unbounded().into()).collect(),
             trackers: [own].into_iter().chain(outer.iter().cloned()).collect(),
         }
@@ -70,7 +72,6 @@ pub(crate) struct Loaded {
     inner_plans: Vec<(NodeId, Weak<Loaded>)>,
     /// For each value, the devices that read it and then those that write it.
     users: Vec<Devices>,
-    pub(super) lines: Lines,
     pub(super) next_lane: AtomicUsize,
 }
 
@@ -213,7 +214,6 @@ impl Loader<'_> {
             desks,
             is_measured,
             inner_plans,
-            lines: Lines::new(graph),
             next_lane: 0.into(),
         })
     }

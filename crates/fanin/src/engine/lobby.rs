@@ -14,7 +14,7 @@ use super::turn::Turns;
 use super::{Lease, Loaded, Schedule, start, wait};
 use crate::admission::{OnGrant, Pass, Refusal, Status};
 use crate::error::error;
-use crate::{CancellationToken, Error};
+use crate::{CancellationToken, Error, Result};
 
 /// What a lease has in place of a state.
 pub(super) struct Lobby {
@@ -22,8 +22,21 @@ pub(super) struct Lobby {
     pub(super) state: OnceLock<Box<State>>,
     pub(super) runtime: Handle,
     pub(super) token: CancellationToken,
-    /// So that unloading waits for the run, and cannot refuse it any more.
+    /// The run's own plan, and for a sequence every other that it has run since.
+    pub(super) pins: Mutex<Vec<Pin>>,
+}
+
+/// One version of a plan, which unloading waits for and cannot refuse any more.
+#[derive(Clone)]
+pub(super) struct Pin {
+    pub(super) plan: Arc<Loaded>,
     pub(super) kernels: Arc<Kernels>,
+}
+
+impl Pin {
+    pub(super) fn new(plan: &Arc<Loaded>) -> Result<Self> {
+        Ok(Self { kernels: plan.states.kernels(&plan.graph)?, plan: plan.clone() })
+    }
 }
 
 /// A queued run's places at the nodes that go in order, from the moment that it is admitted.
@@ -33,7 +46,7 @@ pub(super) type TurnCell = Arc<Mutex<Turns>>;
 pub(super) fn take_turns(plan: &Arc<Loaded>, schedule: &Arc<Schedule>) -> (TurnCell, OnGrant) {
     let cell = TurnCell::default();
     let (plan, schedule, filled) = (plan.clone(), schedule.clone(), cell.clone());
-    (cell, Box::new(move || *filled.lock() = plan.lines.join(&schedule)))
+    (cell, Box::new(move || *filled.lock() = plan.family.lines.join(&plan.graph, &schedule)))
 }
 
 /// The task of a queued run. It makes the deadline hold even if nobody polls the `Run`.
@@ -74,7 +87,8 @@ impl Lease {
 
     fn take_state(&self) {
         let Some(lobby) = &self.lobby else { return };
-        let mut state = self.plan.states.find(&self.plan, &lobby.runtime, &lobby.kernels);
+        let kernels = lobby.pins.lock()[0].kernels.clone();
+        let mut state = self.plan.states.find(&self.plan, &lobby.runtime, &kernels);
         state.token = lobby.token.clone();
         _ = lobby.state.set(state);
     }

@@ -2,9 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedMutexGuard, oneshot};
 
 use super::node::Wake;
 use super::turn::Turn;
@@ -34,6 +35,8 @@ pub(super) struct Inbox {
     pub(super) sender: Option<oneshot::Sender<Wake>>,
     /// Boxed again, to keep every mailbox small.
     pub(super) turn: Option<Box<Turn>>,
+    /// The turn once it has come, for the call's slot to share.
+    pub(super) taken_turn: Weak<OwnedMutexGuard<()>>,
 }
 
 /// Lowers a flag however a wait ends, a panic included.
@@ -76,6 +79,10 @@ pub(crate) enum Activity {
 }
 
 impl Mailbox {
+    pub(super) fn taken_turn(&self) -> Option<Arc<OwnedMutexGuard<()>>> {
+        self.inbox.lock().taken_turn.upgrade()
+    }
+
     #[inline]
     pub(crate) fn call_made(&self) {
         self.has_call.store(true, Relaxed);

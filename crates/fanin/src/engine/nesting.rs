@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::sync::Arc;
 
+use super::lobby::Pin;
 use super::{Lease, Loaded, Schedule};
 use crate::device::Attached;
 use crate::error::error;
@@ -20,12 +21,15 @@ pub(crate) struct Parent<'a> {
     pub(crate) context: &'a [Data],
     /// The device on which the parent has a slot that others wait for.
     pub(crate) holds: Option<Arc<Attached>>,
+    /// A sequence is admitted once, so nothing that works for it is refused.
+    pub(crate) serves_a_sequence: bool,
 }
 
 /// A nested run's link to its parent, which it keeps from ending.
 pub(super) struct Lineage {
     pub(super) parent: Arc<Lease>,
     holds: Option<Arc<Attached>>,
+    pub(super) serves_a_sequence: bool,
 }
 
 impl Parent<'_> {
@@ -36,7 +40,8 @@ impl Parent<'_> {
         request.tokens.insert(0, self.token.clone());
         request.context.splice(..0, self.context.iter().cloned());
         request.deadline = request.deadline.into_iter().chain(self.deadline).min();
-        Box::new(Lineage { parent: self.lease.clone(), holds: self.holds })
+        let Self { lease, holds, serves_a_sequence, .. } = self;
+        Box::new(Lineage { parent: lease.clone(), holds, serves_a_sequence })
     }
 }
 
@@ -50,8 +55,12 @@ impl Lineage {
         self.links().any(|link| Arc::ptr_eq(&link.parent.plan.executor, &plan.executor))
     }
 
-    pub(super) fn is_in_a_sequence(&self) -> bool {
-        self.links().any(|link| link.parent.is_sequence())
+    /// The version of `plan` that the sequence above keeps to, if there is one.
+    pub(super) fn pin(&self, plan: &Arc<Loaded>) -> Option<Pin> {
+        let sequence = self.links().find(|link| link.parent.is_sequence())?;
+        let mut pins = sequence.parent.lobby.as_ref()?.pins.lock();
+        let known = pins.iter().find(|pin| Arc::ptr_eq(&pin.plan.family, &plan.family)).cloned();
+        known.or_else(|| Some(pins.push_mut(Pin::new(plan).ok()?).clone()))
     }
 
     /// Refuses a run that could wait for something that one of its ancestors holds.
@@ -63,7 +72,7 @@ impl Lineage {
         let deadlock = |what: String| {
             error!(InvalidGraph, "a nested run of graph {graph:?} could deadlock: it needs {what}")
         };
-        for Self { parent, holds } in self.links() {
+        for Self { parent, holds, .. } in self.links() {
             let mut desks = schedule.needed().flat_map(|node| &plan.desks[node]);
             if let Some(held) = holds
                 && desks.any(|desk| Arc::ptr_eq(&desk.device, held))
@@ -73,12 +82,14 @@ impl Lineage {
                     "a slot of device {device:?}, and the node that waits for it holds one"
                 )));
             }
-            if Arc::ptr_eq(&parent.plan, plan)
+            let is_parents = |node: &&Arc<str>| {
+                parent.schedule.in_order.iter().any(|&it| parent.plan.graph.node(it).name == **node)
+            };
+            let mut ordered = schedule.in_order.iter().map(|&node| &plan.graph.node(node).name);
+            if Arc::ptr_eq(&parent.plan.family, &plan.family)
                 && !parent.is_sequence()
-                && let Some(&node) =
-                    schedule.in_order.iter().find(|node| parent.schedule.in_order.contains(node))
+                && let Some(node) = ordered.find(is_parents)
             {
-                let node = &plan.graph.node(node).name;
                 return Err(deadlock(format!("a turn at node {node:?}, after its own parent's")));
             }
         }

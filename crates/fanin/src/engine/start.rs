@@ -15,7 +15,7 @@ use tokio::time::{Instant, Sleep};
 use super::bind::{Bindings, Bound, bind};
 use super::forecast::Forecast;
 use super::lease::{Interruption, Lease, Terms};
-use super::lobby::{self, Lobby};
+use super::lobby::{self, Lobby, Pin};
 use super::nesting::{InsideNode, Lineage, Parent};
 use super::turn::Turns;
 use super::{Loaded, Schedule, route};
@@ -37,6 +37,8 @@ fn try_start(
     mut request: Request,
     lineage: Option<Box<Lineage>>,
 ) -> Result<Run> {
+    let pin = lineage.as_ref().and_then(|lineage| lineage.pin(plan));
+    let plan = pin.as_ref().map_or(plan, |pin| &pin.plan);
     let runtime = runtime(plan)?;
     let Bound { schedule, values, buffers } = bind(plan, &mut request)?;
     let (mut terms, answer, timer) = terms(plan, id, schedule, &runtime, &mut request)?;
@@ -48,14 +50,14 @@ fn try_start(
         let _clock = runtime.enter();
         let now = Instant::now();
         let time = terms.deadline.map(|deadline| (now, deadline.saturating_duration_since(now)));
-        let may_refuse = !lineage.as_ref().is_some_and(|lineage| lineage.is_in_a_sequence());
+        let may_refuse = !lineage.as_ref().is_some_and(|lineage| lineage.serves_a_sequence);
         let forecast =
             Forecast::new(plan, &terms.schedule, &values, time, terms.priority, may_refuse);
         terms.forecast = Some(forecast?);
     }
 
     let is_admitted = lineage.as_ref().is_some_and(|lineage| lineage.is_admitted_by(plan));
-    let pinned = lineage.as_ref().and_then(|lineage| lineage.parent.kernels_of(plan).cloned());
+    let pinned = pin.as_ref().map(|pin| pin.kernels.clone());
     let if_busy = request.if_busy.unwrap_or_default();
     terms.lineage = lineage;
     terms.pass = if is_admitted { None } else { enter_at_once(plan, if_busy)? };
@@ -69,7 +71,7 @@ fn try_start(
         let turns = if lease.schedule.in_order.is_empty() {
             Turns::new()
         } else {
-            plan.lines.join(&lease.schedule)
+            plan.family.lines.join(&plan.graph, &lease.schedule)
         };
         launch(&lease, values, turns);
         lease
@@ -171,16 +173,14 @@ fn enter_lobby(
     if_busy: IfBusy,
     on_grant: Option<OnGrant>,
 ) -> Result<Arc<Lease>> {
-    let kernels =
-        plan.states.kernels(&plan.graph).inspect_err(|_| plan.leave(terms.pass.take()))?;
+    let pins = vec![Pin::new(plan).inspect_err(|_| plan.leave(terms.pass.take()))?].into();
     if terms.pass.is_none() {
         let ticket =
             plan.executor.admission.join(&plan.family.lane, terms.priority, if_busy, on_grant);
         terms.pass = Some(Pass::Ticket(ticket.map_err(|refusal| lobby::refused(plan, refusal))?));
     }
     let token = terms.token.clone().unwrap_or_default();
-    let lobby =
-        Box::new(Lobby { state: OnceLock::new(), runtime: runtime.clone(), token, kernels });
+    let lobby = Box::new(Lobby { state: OnceLock::new(), runtime: runtime.clone(), token, pins });
     Ok(plan.states.list(|seat| Lease::new(plan.clone(), None, Some(lobby), seat, terms)))
 }
 

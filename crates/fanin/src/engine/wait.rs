@@ -108,7 +108,10 @@ async fn call<'k>(
             step::check_inputs(lease, placed, node, &inputs, &mut checker)?;
             let mut call = Call::new(lease.clone(), node, inputs);
             let calling = async {
-                let _turn = OptionFuture::from(turn).await;
+                let turn = OptionFuture::from(turn).await.map(Arc::new);
+                if let Some(turn) = &turn {
+                    lease.state().mailbox(node).inbox.lock().taken_turn = Arc::downgrade(turn);
+                }
                 match &placed.target {
                     Target::Replicas(replicas) => replicas.call(call, slot).await,
                     Target::Layered(outermost) => {

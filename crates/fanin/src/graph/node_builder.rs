@@ -78,6 +78,9 @@ impl<'a> NodeBuilder<'a> {
         if limit.is_zero() {
             self.note("its attempt time-out is zero");
         }
+        if self.program.is_in_order() {
+            self.note("it takes one call at a time, in order, so it cannot give one up");
+        }
         self.layers.get_or_insert_default().attempt_timeout = Some(limit);
         self
     }

@@ -15,7 +15,7 @@ use super::{Plan, Versions};
 use crate::engine::{Closed, Family, Loaded};
 use crate::error::error;
 use crate::executor::Shared;
-use crate::{Graph, Limits, Port, Result};
+use crate::{Dim, Graph, Limits, Port, Result, Type};
 
 impl Plan {
     /// `outer` counts the tasks of the plans that this one is a part of.
@@ -43,7 +43,7 @@ impl Plan {
     ///
     /// # Errors
     /// As [`Executor::load`](crate::Executor::load), or if `graph` would break callers: it lacks an
-    /// input or output, changes the type of one, or needs another input. The old version stays.
+    /// input or output, changes the type of one, narrows an input, or needs another. The old version stays.
     ///
     /// # Cancel safety
     /// If the future is dropped, the old version stays.
@@ -95,7 +95,7 @@ fn check_interface(old: &Loaded, new: &Loaded) -> Result<()> {
         for Port { name, ty, .. } in old {
             match new.iter().find(|port| port.name == *name) {
                 None => return problem(format_args!("it has no {side} {name:?}")),
-                Some(port) if port.ty.overlaps(ty) => {}
+                Some(port) if port.ty.overlaps(ty) && !(side == "input" && narrows(port, ty)) => {}
                 Some(port) => {
                     return problem(format_args!("{side} {name:?} is {}, not {ty}", port.ty));
                 }
@@ -107,6 +107,14 @@ fn check_interface(old: &Loaded, new: &Loaded) -> Result<()> {
         Some(port) => problem(format_args!("it also needs input {:?}", port.name)),
         None => Ok(()),
     }
+}
+
+/// Whether `new` fixes an element type, a rank or an extent that `old` left open.
+fn narrows(new: &Port, old: &Type) -> bool {
+    let Some((new, old)) = new.ty.spec().zip(old.spec()) else { return false };
+    let fixes = |(new, old): (&Dim, &Dim)| matches!(new, Dim::Fixed(_)) && new != old;
+    let fixes_any = |new: &[Dim]| old.dims().is_none_or(|old| new.iter().zip(old).any(fixes));
+    new.dtype().is_some() && old.dtype().is_none() || new.dims().is_some_and(fixes_any)
 }
 
 /// A version that [`Plan::replace`] has taken out of service. Await it to know that its last run has

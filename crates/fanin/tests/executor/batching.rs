@@ -11,6 +11,8 @@ use fanin::{
 use futures::future::join_all;
 use tokio::time::Instant;
 
+use tokio::time::sleep;
+
 use crate::support::*;
 
 /// One slot, and a node `a` that returns its input, of any shape.
@@ -303,5 +305,26 @@ async fn a_node_that_cannot_be_batched_is_refused_at_load() {
     for (graph, message) in cases {
         let message = format!("node \"a\": {message}");
         assert_error(rig.executor.load(&graph).await, ErrorKind::InvalidGraph, &message);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_slow_batch_does_not_end_batching_for_ever() {
+    for first_batch in [10 * MS, 300 * MS] {
+        let graph = single(|node| node.batch(Batching::new(8)));
+        let rig = Rig::on(MockDevice::new().slots(1), &graph).await;
+        rig.mock.node("a").delay(10 * MS);
+        let first = rig.plan.run(x(0.0));
+        settle().await;
+        rig.mock.node("a").delay(first_batch);
+        join_all([first, rig.plan.run(x(1.0)), rig.plan.run(x(2.0))]).await;
+        rig.mock.node("a").delay(10 * MS);
+        sleep(3600 * SECOND).await;
+        let mut on_time = 0;
+        for _ in 0..20 {
+            let runs = join_all((0..60).map(|_| rig.plan.run(x(1.0).timeout(250 * MS)))).await;
+            on_time += runs.iter().filter(|run| run.is_ok()).count();
+        }
+        assert_eq!(on_time, 1200, "after a first batch of {first_batch:?}");
     }
 }

@@ -10,6 +10,8 @@ use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use tokio::time::Instant;
 
+use tokio::time::sleep;
+
 use crate::support::*;
 
 /// A rig of one slot that has measured each of `nodes` at 20 ms.
@@ -82,25 +84,6 @@ async fn a_call_that_has_waited_too_long_to_finish_gives_its_slot_up() {
     assert_eq!(served(&rig.mock)[2..], [1.0]);
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_device_that_has_recovered_is_tried_again() {
-    let rig = measured(&["a"], true).await;
-    rig.mock.node("a").delay(MS);
-    assert_eq!(kind(rig.plan.run(x(1.0).timeout(10 * MS)).await), ErrorKind::DeadlineExceeded);
-    tokio::time::sleep(1100 * MS).await;
-    assert_eq!(y(rig.plan.run(x(1.0).timeout(10 * MS)).await), 1.0);
-}
-
-#[tokio::test(start_paused = true)]
-async fn one_slow_first_call_refuses_nothing() {
-    let builder = Executor::builder().refuse_early(true);
-    let rig = Rig::with(builder, MockDevice::new().slots(1), &chain(&["a"])).await;
-    rig.mock.node("a").delay(500 * MS);
-    rig.assert_healthy().await;
-    rig.mock.node("a").delay(MS);
-    assert_eq!(y(rig.plan.run(x(1.0).timeout(10 * MS)).await), 1.0);
-}
-
 /// A node that takes a millisecond for each element.
 fn proportional(options: fn(NodeBuilder<'_>) -> NodeBuilder<'_>) -> Graph {
     let work = Program::task(async |mut call| {
@@ -155,4 +138,44 @@ async fn under_steady_overload_large_requests_keep_their_share_and_few_expire() 
     let counts = format!("{large} large, {small} small, {expired} expired");
     assert!(30 * large + 3 * small > 7300, "the device was idle: {counts}");
     assert!(large * 12 > small && expired < 15, "{counts}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_recovered_device_is_tried_again_after_about_a_second() {
+    let builder = Executor::builder().refuse_early(true);
+    let rig = Rig::with(builder, MockDevice::new().slots(2), &chain(&["a"])).await;
+    rig.mock.node("a").delay(30 * SECOND);
+    join_all([rig.plan.run(x(1.0)), rig.plan.run(x(1.0))]).await;
+    rig.mock.node("a").delay(MS);
+    let mut seconds = 0;
+    while rig.plan.run(x(1.0).timeout(250 * MS)).await.is_err() {
+        sleep(SECOND).await;
+        seconds += 1;
+    }
+    assert!(seconds <= 3, "an idle, healthy device refused everything for {seconds} s");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_first_call_refuses_nothing() {
+    let builder = Executor::builder().refuse_early(true);
+    let rig = Rig::with(builder, MockDevice::new().slots(1), &chain(&["a"])).await;
+    rig.mock.node("a").delay(SECOND);
+    y(rig.plan.run(x(1.0)).await);
+    rig.mock.node("a").delay(MS);
+    let runs = join_all((0..10).map(|_| rig.plan.run(x(1.0).timeout(250 * MS)))).await;
+    assert_eq!(runs.iter().filter(|run| run.is_err()).count(), 0, "{:?}", runs[1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_without_a_deadline_is_not_refused_early() {
+    let graph = single(|node| node.attempt_timeout(50 * MS));
+    let builder = Executor::builder().refuse_early(true);
+    let rig = Rig::with(builder, MockDevice::new().slots(1), &graph).await;
+    rig.mock.node("a").delay(20 * MS);
+    for _ in 0..3 {
+        y(rig.plan.run(x(1.0)).await);
+    }
+    for run in join_all((0..4).map(|_| rig.plan.run(x(1.0)))).await {
+        assert!(!run.as_ref().is_err_and(|it| it.kind() == ErrorKind::Overloaded), "{run:?}");
+    }
 }

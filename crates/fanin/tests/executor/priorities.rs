@@ -5,6 +5,9 @@ use fanin::test::MockDevice;
 use fanin::{ErrorKind, Executor};
 use futures::future::join_all;
 
+use fanin::Limits;
+use tokio::time::sleep;
+
 use crate::support::*;
 
 /// One rig where runs wait for admission, and one where they wait for the device.
@@ -73,4 +76,27 @@ async fn low_priority_is_served_even_while_higher_runs_keep_the_queue_full() {
     let served = served(&rig.mock);
     let low = served.iter().filter(|&&level| level == 0.0).count();
     assert!((5..=20).contains(&low), "{low} of {}", served.len());
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_plans_traffic_does_not_put_low_before_high() {
+    for is_busy in [false, true] {
+        let rig = Rig::new(&chain(&["other"])).await;
+        let limits = Limits::new().running(1);
+        let plan = rig.executor.load_with(&chain(&["a"]), limits).await.unwrap();
+        rig.mock.node("a").delay(100 * MS);
+        let mut runs: Vec<_> = (0..40).map(|_| plan.run(x(0.0).priority(Priority::Low))).collect();
+        runs.push(plan.run(x(1.0).priority(Priority::High)));
+        let other = rig.plan.clone();
+        let traffic = tokio::spawn(async move {
+            while is_busy {
+                _ = other.run(x(9.0)).await;
+                sleep(2 * MS).await;
+            }
+        });
+        join_all(runs).await;
+        traffic.abort();
+        let place = served(&rig.mock).iter().filter(|&&n| n != 9.0).position(|&n| n == 1.0);
+        assert_eq!(place, Some(1), "other plan busy: {is_busy}");
+    }
 }

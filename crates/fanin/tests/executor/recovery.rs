@@ -11,6 +11,8 @@ use futures::future::join_all;
 use tokio::time::Instant;
 
 use crate::batching::behind;
+use fanin::Request;
+
 use crate::support::*;
 
 /// Makes node `a` unavailable for its next calls. Returns when each call came, in milliseconds.
@@ -194,4 +196,24 @@ async fn senseless_options_are_refused() {
     flaky(&rig.mock, 1);
     let run = plan.unwrap().run(x(1.0).timeout(Duration::from_secs(60)));
     assert_eq!(kind(run.await), ErrorKind::Unavailable);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_split_request_fails_over_to_the_healthy_replica() {
+    for rows in [2, 4, 8] {
+        let graph = single(|node| {
+            node.on_any(["mock", "good"]).batch(Batching::new(2)).retry(Retry::new(2))
+        });
+        let good = MockDevice::new();
+        let builder = Executor::builder().device("good", good.clone());
+        let rig = Rig::with(builder, MockDevice::new(), &graph).await;
+        good.node("a").delay(MS);
+        rig.mock.node("a").delay(MS).reply(|_| Err::<Tensor, _>(unavailable()));
+        let mut failed = 0;
+        for _ in 0..10 {
+            let run = rig.plan.run(Request::new().input("x", vec![1.0_f32; rows]));
+            failed += usize::from(run.await.is_err());
+        }
+        assert_eq!(failed, 0, "{rows} rows");
+    }
 }

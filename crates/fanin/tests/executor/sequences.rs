@@ -4,6 +4,10 @@ use fanin::test::MockDevice;
 use fanin::{CancellationToken, ErrorKind, IfBusy, Priority, Request, Tensor};
 use futures::FutureExt;
 
+use fanin::{Batching, Executor, Program};
+use futures::future::join_all;
+use tokio::time::timeout;
+
 use crate::support::*;
 
 async fn narrow() -> Rig {
@@ -133,4 +137,52 @@ async fn inputs_belong_to_the_steps() {
     let message =
         "the request for a sequence has inputs or outputs: give those to each of its runs";
     assert_error(narrow().await.plan.sequence(x(1.0)).await, ErrorKind::InvalidInput, message);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_on_a_second_plan_is_never_refused() {
+    let rig = Rig::new(&chain(&["a"])).await;
+    let second = rig.executor.load(&chain(&["b"])).await.unwrap();
+    let sequence = rig.plan.sequence(Request::new()).await.unwrap();
+    y(sequence.run_on(&second, x(1.0)).await);
+    assert!(timeout(SECOND, rig.executor.unload(&second)).await.is_err());
+    y(sequence.run_on(&second, x(1.0)).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sequence_keeps_the_version_of_a_plan_that_its_steps_call() {
+    let rig = Rig::new(&chain(&["a"])).await;
+    let model = rig.plan.clone();
+    let calling = Program::task(move |call| {
+        let model = model.clone();
+        async move { Ok(Tensor::from([call.run(&model, x(0.0)).await?.version() as f32])) }
+    });
+    let graph = from_x_to_y(|graph, x| graph.node("outer", calling).input(x).output());
+    let outer = rig.executor.load(&graph).await.unwrap();
+    let sequence = outer.sequence(Request::new()).await.unwrap();
+    assert_eq!(y(sequence.run(x(0.0)).await), 1.0);
+    drop(rig.plan.replace(&chain(&["a"])).await.unwrap());
+    assert_eq!(y(sequence.run(x(0.0)).await), 1.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_in_a_batched_graph_is_never_refused() {
+    for has_company in [false, true] {
+        let graph = from_x_to_y(|graph, x| {
+            let node = graph.node("inner", Program::graph(&chain(&["b"])));
+            node.batch(Batching::new(2).wait(5 * MS)).input(x).output()
+        });
+        let builder = Executor::builder().refuse_early(true);
+        let rig = Rig::with(builder, MockDevice::new().slots(1), &graph).await;
+        rig.mock.node("b").delay(20 * MS);
+        let full = || rig.plan.run(Request::new().input("x", [0.0_f32, 0.0]));
+        join_all([full(), full()]).await;
+        let _line: Vec<_> = (0..10).map(|_| full()).collect();
+        settle().await;
+        let sequence = rig.plan.sequence(Request::new().timeout(100 * MS)).await.unwrap();
+        let step = sequence.run(x(1.0));
+        settle().await;
+        let _other = has_company.then(|| rig.plan.run(x(2.0).timeout(100 * MS)));
+        assert_eq!(kind(step.await), ErrorKind::DeadlineExceeded, "company: {has_company}");
+    }
 }

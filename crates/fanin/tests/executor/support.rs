@@ -9,6 +9,7 @@ use fanin::{
 };
 
 pub const MS: Duration = Duration::from_millis(1);
+pub const SECOND: Duration = Duration::from_secs(1);
 
 /// A loaded graph whose nodes run on a mock device called `mock`.
 pub struct Rig {
@@ -127,4 +128,8 @@ pub fn single(options: impl FnOnce(NodeBuilder<'_>) -> NodeBuilder<'_>) -> Graph
 
 pub fn limited(running: usize, queued: usize) -> ExecutorBuilder {
     Executor::builder().limits(Limits::new().running(running).queued(queued))
+}
+
+pub fn ordered(graph: &mut GraphBuilder, name: &str, x: Value) -> Value {
+    graph.node(name, Program::new("anything", ()).in_order()).on("mock").input(x).output()
 }

@@ -79,6 +79,7 @@ async fn a_failed_load_or_a_changed_interface_keeps_the_old_version() {
     let cases = [
         (with(&[("z", Spec::f32())], "y"), r#"it has no input "x""#),
         (with(&[("x", Spec::f32())], "z"), r#"it has no output "y""#),
+        (with(&[("x", Spec::f32().dim(7))], "y"), r#"input "x" is f32[7], not f32[n]"#),
         (with(&[("x", Spec::i64())], "y"), r#"input "x" is i64[..], not f32[n]"#),
         (with(&[("x", Spec::f32()), ("z", Spec::f32())], "y"), r#"it also needs input "z""#),
     ];
@@ -94,7 +95,7 @@ async fn a_failed_load_or_a_changed_interface_keeps_the_old_version() {
 #[tokio::test]
 async fn handles_of_the_first_graph_keep_working() {
     let mut graph = Graph::builder("test");
-    let input = graph.input("x", Spec::f32());
+    let input = graph.input("x", Spec::f32().dim("n"));
     let output = mocked(&mut graph, "a").input(input).output();
     graph.output("y", output);
     let rig = Rig::new(&graph.build().unwrap()).await;
