@@ -21,6 +21,7 @@ use crate::model::milliseconds_since;
 use crate::process;
 use crate::report::median;
 
+const MEMORY: &str = "memory-tenfold";
 const SPAN: Duration = Duration::from_secs(2);
 /// A deadline for requests that must be answered.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -71,15 +72,23 @@ pub fn run(bench: &mut Bench, args: Args) -> anyhow::Result<()> {
     if bench.wants_case("latency-light") {
         latency(bench, &contenders[0].1, &engine, &texts)?;
     }
-    let capacity = texts.capacity(&engine, bench.threads)?;
-    if bench.wants_case("capacity") {
-        bench.record("capacity", "requests/s", &[("rten", capacity)])?;
-    }
-    let traffic = |load: f64| Traffic { texts: &texts, rate: load * capacity, span: SPAN };
+    // Measured anew for each case, since a shared machine's speed drifts by a third within minutes.
+    let traffic = |bench: &mut Bench, case: &str, load: f64| {
+        let capacity = texts.capacity(&engine, bench.threads)?;
+        bench.record(&format!("capacity-{case}"), "requests/s", &[("rten", capacity)])?;
+        anyhow::Ok(Traffic { texts: &texts, rate: load * capacity, span: SPAN })
+    };
     // First, while no other contender has grown the process.
-    memory(bench, &contenders[0].1, traffic(10.0))?;
+    if bench.wants_case(MEMORY) {
+        let traffic = traffic(bench, MEMORY, 10.0)?;
+        memory(bench, &contenders[0].1, traffic)?;
+    }
     for (case, load) in [("light", 0.5), ("full", 1.0), ("overload", 2.0), ("tenfold", 10.0)] {
-        on_time(bench, case, &contenders, traffic(load))?;
+        let cases = [case, &format!("short-{case}"), &format!("long-{case}")];
+        if cases.iter().any(|case| bench.wants_case(case)) {
+            let traffic = traffic(bench, case, load)?;
+            on_time(bench, cases, &contenders, traffic)?;
+        }
     }
     Ok(())
 }
@@ -101,7 +110,7 @@ async fn agrees(service: &dyn Service, engine: &Engine, texts: &Texts) -> anyhow
 
 fn on_time(
     bench: &mut Bench,
-    case: &str,
+    cases: [&str; 3],
     contenders: &Contenders,
     traffic: Traffic<'_>,
 ) -> anyhow::Result<()> {
@@ -116,23 +125,18 @@ fn on_time(
     };
     // A round takes seconds, and is itself hundreds of requests.
     bench.usual_rounds = 11;
-    let cases = [case, &format!("short-{case}"), &format!("long-{case}")];
     let samplers = contenders.iter().map(|(name, service)| (*name, sampler(service)));
     bench.compare_figures(cases, "on time", samplers.collect())
 }
 
 /// Resident memory after one span of `traffic`, and after ten more.
 fn memory(bench: &mut Bench, ours: &Arc<dyn Service>, traffic: Traffic<'_>) -> anyhow::Result<()> {
-    const CASE: &str = "memory-tenfold";
-    if !bench.wants_case(CASE) {
-        return Ok(());
-    }
     let resident_after = |span| {
         Traffic { span, ..traffic }.offer(ours, &bench.runtime, 0)?;
         anyhow::Ok(process::status("VmRSS:")? / 1024.0)
     };
     let figures = [("fanin", resident_after(SPAN)?), ("fanin-later", resident_after(10 * SPAN)?)];
-    bench.record(CASE, "MiB", &figures)
+    bench.record(MEMORY, "MiB", &figures)
 }
 
 /// One request after another, from a task or from a thread. A sample is the median of eleven.
