@@ -28,6 +28,10 @@ fn named_file(argument: &str) -> Result<(String, PathBuf), &'static str> {
 }
 
 impl Arrays {
+    pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.input.iter().map(|(_, path)| path).chain(&self.inputs)
+    }
+
     pub fn read(&self, graph: &Graph) -> anyhow::Result<Vec<(String, Tensor)>> {
         let mut arrays: Vec<(String, Tensor, &Path)> = Vec::new();
         if let Some(path) = &self.inputs {

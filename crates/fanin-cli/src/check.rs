@@ -32,14 +32,16 @@ pub struct Args {
     #[arg(long, default_value_t = 1e-3)]
     rtol: f64,
 
-    /// How much further they may be apart [default: 1e-4, or 1e-2 for f16].
+    /// How much further they may be apart [default: 1e-4, or 1e-2 for f16, times the tensor's
+    /// largest number if that is over 1].
     #[arg(long)]
     atol: Option<f64>,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let &[first, second] = args.devices.as_slice() else {
-        bail!("--device takes two devices, as in embedded,ort")
+        let message = "--device takes two devices, as in embedded,ort\n";
+        clap::Error::raw(clap::error::ErrorKind::WrongNumberOfValues, message).exit()
     };
     ensure!(
         args.rtol >= 0.0 && args.atol.is_none_or(|atol| atol >= 0.0),
@@ -47,7 +49,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     );
     let model = Model::read(&args.model)?;
     let mut inputs = args.arrays.read(&model.graph(first.name())?)?;
-    if inputs.is_empty() {
+    let are_made_up = inputs.is_empty();
+    if are_made_up {
         inputs = model.signature().inputs().iter().map(made_up).collect::<anyhow::Result<_>>()?;
         for (name, tensor) in &inputs {
             eprintln!(
@@ -57,7 +60,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
 
     // Engines fuse operators only while nobody asks for the tensors between them, so both are run.
-    let outputs = compare(&args, &model, [first, second], &inputs).await?;
+    let outputs = match compare(&args, &model, [first, second], &inputs).await {
+        Err(error) if are_made_up => {
+            bail!("{error:#}\nIf the made-up inputs are at fault, give --inputs.")
+        }
+        outputs => outputs?,
+    };
     let exposed = model.with_intermediates()?;
     let pair = format!("{} and {}", first.name(), second.name());
     let count = exposed.signature().outputs().len();
@@ -99,13 +107,16 @@ fn difference(ours: &Tensor, theirs: &Tensor, args: &Args) -> Option<String> {
     if (ours.dtype(), ours.shape()) != (theirs.dtype(), theirs.shape()) {
         return Some(format!("{ours} against {theirs}"));
     }
-    let atol = args.atol.unwrap_or(if ours.dtype() == DType::F16 { 1e-2 } else { 1e-4 });
+    let floats = ours.widened().zip(theirs.widened());
+    // An element that is the small difference of large ones carries their rounding.
+    let finite = floats.iter().flat_map(|(_, theirs)| theirs).filter(|it| it.is_finite());
+    let largest = finite.fold(1.0_f64, |largest, number| largest.max(number.abs()));
+    let atol = args.atol.unwrap_or(largest * if ours.dtype() == DType::F16 { 1e-2 } else { 1e-4 });
     let is_close = |a: f64, b: f64| {
         a == b
             || a.is_nan() && b.is_nan()
             || b.is_finite() && (a - b).abs() <= atol + args.rtol * b.abs()
     };
-    let floats = ours.widened().zip(theirs.widened());
     fanin::with_element!(ours.dtype(), T => {
         let (a, b) = (ours.as_slice::<T>().ok()?, theirs.as_slice::<T>().ok()?);
         let differs = |&at: &usize| floats.as_ref().map_or(a[at] != b[at], |(a, b)| !is_close(a[at], b[at]));

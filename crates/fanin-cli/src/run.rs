@@ -31,11 +31,21 @@ pub struct Args {
 fn archive(path: PathBuf) -> Result<PathBuf, &'static str> {
     match path.extension() {
         Some(extension) if extension == "npy" => Err("the outputs are saved as a .npz archive"),
+        Some(extension)
+            if ["onnx", "data", "onnx_data", "toml"].iter().any(|it| extension == *it) =>
+        {
+            Err("that names a model's file, and the outputs are saved as a .npz archive")
+        }
         _ => Ok(path),
     }
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
+    if let Some(output) = args.output.as_ref().and_then(|path| path.canonicalize().ok()) {
+        let mut read = args.arrays.files().chain([&args.target]);
+        let is_read = read.any(|path| path.canonicalize().is_ok_and(|path| path == output));
+        ensure!(!is_read, "--output would replace {}, which is read", output.display());
+    }
     let (plan, inputs) = load(&args).await?;
     let outputs = plan.run(arrays::request(&inputs)).await?;
     let graph = plan.graph();

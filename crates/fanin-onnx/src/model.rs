@@ -1,5 +1,6 @@
 //! ONNX files as programs and as graphs.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
@@ -55,6 +56,16 @@ impl Model {
             Ok(model)
         };
         read().map_err(|cause| in_file(&label, &cause))
+    }
+
+    /// Whether `file` is the model's own, or one that its weights are still in.
+    pub fn reads(&self, file: impl AsRef<Path>) -> bool {
+        let Ok(file) = file.as_ref().canonicalize() else { return false };
+        let mut proto = self.proto().clone();
+        let weights =
+            proto.weights_mut().into_iter().filter_map(|it| Some(it.stored.as_ref()?.path()));
+        let files: HashSet<_> = weights.chain([self.path()]).collect();
+        files.into_iter().any(|own| own.canonicalize().is_ok_and(|own| own == file))
     }
 
     pub(crate) fn new(label: String, path: &Path, proto: proto::Model) -> anyhow::Result<Self> {

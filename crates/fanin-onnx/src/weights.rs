@@ -38,6 +38,10 @@ impl WeightFile {
 }
 
 impl Stored {
+    pub(crate) fn path(&self) -> &Path {
+        &self.file.path
+    }
+
     pub(crate) fn reader(&self) -> anyhow::Result<impl Read> {
         let path = &self.file.path;
         let cannot_read = |cause| anyhow!("cannot read weights from {}: {cause}", path.display());
@@ -96,6 +100,9 @@ pub(crate) fn leave_on_disk(
                 weight.inline()?;
             }
         } else if let Some(raw) = weight.raw_data.take() {
+            let (name, has) = (&weight.name, raw.len() as u64);
+            let needs = weight.declared_bytes().unwrap_or(0);
+            ensure!(has >= needs, "weight {name:?} has {has} bytes, and its shape needs {needs}");
             let (offset, len) =
                 (raw.as_ptr().addr().wrapping_sub(bytes.as_ptr().addr()), raw.len());
             match own.clone().filter(|_| len as u64 >= SMALLEST_LEFT && offset < bytes.len()) {

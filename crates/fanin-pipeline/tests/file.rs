@@ -109,7 +109,7 @@ async fn a_mistake_is_named_with_its_line() {
         ("format = 1", "format = 2\nnovelty = 1", "p.toml:1: format 2 is unknown"),
         ("name = ", "name ", "p.toml:2: "),
         ("threads", "thread", "p.toml:7: unknown field `thread`"),
-        ("threads = 1", "threads = 0", "p.toml: "),
+        ("threads = 1", "threads = 0", r#"p.toml:5: device "left": `threads` must be at least 1"#),
         ("slots = 2", "library = 'x'", r#"p.toml:5: device "left": `library`"#),
         (r#""embedded""#, r#""tpu""#, "p.toml:6: unknown variant `tpu`"),
         (r#""f32""#, r#""float""#, r#"p.toml:14: input "x": "#),
@@ -130,7 +130,7 @@ async fn a_mistake_is_named_with_its_line() {
         (r#"a = "x", "#, "", r#"p.toml:20: node "last": input "a" is not wired"#),
         (r#"a = "x""#, r#"c = "x""#, r#"p.toml:23: node "last": there is no input "c""#),
         (r#"b = "x""#, r#"b = "last""#, r#"cycle: "last" reads "first" reads "last""#),
-        ("copies = 2", "copies = 0", "p.toml:"),
+        ("copies = 2", "copies = 0", "`copies` must be from 1 to 1024"),
     ] {
         let text = FORMAT_1.replacen(right, wrong, 1);
         let loading = async { folder.read(&text)?.load().await };
@@ -142,7 +142,7 @@ async fn a_mistake_is_named_with_its_line() {
 #[tokio::test]
 async fn a_written_partition_runs_whatever_its_tensors_are_called() {
     let folder = Folder::new();
-    let names = ["part1", "a.b", "\"\n[outputs]", "/x:0 ü", "part0.y", "'''\\"];
+    let names = ["part0.a.b", "a.b", "\"\n[outputs]", "/x:0 ü", "part0.y", "'''\\"];
     for parts in 1..names.len() {
         let pipeline = folder.write(&folder.chain(&names, parts), "out").unwrap();
         let (_executor, plan) = Pipeline::read(pipeline).unwrap().load().await.unwrap();
@@ -158,6 +158,12 @@ fn a_partition_replaces_an_earlier_one_and_nothing_else() {
     fs::write(folder.path("out/notes.txt"), "").unwrap();
     folder.write(&folder.chain(&names, 2), "out").unwrap();
     assert_eq!(folder.list("out"), ["notes.txt", "part0.onnx", "part1.onnx", "pipeline.toml"]);
+
+    fs::write(folder.path("out/part2.onnx"), "the user's").unwrap();
+    folder.write(&folder.chain(&names, 1), "out").unwrap();
+    let error = folder.write(&folder.chain(&names, 3), "out").unwrap_err().to_string();
+    assert!(error.contains("part2.onnx is in the way"), "{error}");
+    assert_eq!(folder.list("out"), ["notes.txt", "part0.onnx", "part2.onnx", "pipeline.toml"]);
 
     fs::write(folder.path("models/pipeline.toml"), FORMAT_1).unwrap();
     let error = folder.write(&folder.chain(&names, 2), "models").unwrap_err().to_string();

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 
 use fanin::{DType, Dim, Spec};
 
+use super::wide::Wide;
 use super::{elements, shapes};
 use crate::proto::{Graph, Model, Operator, TensorType, Weight, element};
 
@@ -50,6 +51,11 @@ pub(crate) struct Fact {
     pub(crate) numbers: Option<Vec<Number>>,
     /// About how many elements it has.
     pub(crate) len: f64,
+    /// Whether it follows from weights alone.
+    pub(crate) is_constant: bool,
+    /// The type of the last operator that did more than pass it on.
+    pub(crate) producer: String,
+    pub(crate) wide: Wide,
 }
 
 impl Fact {
@@ -67,6 +73,7 @@ impl Fact {
     fn of_weight(weight: &Weight) -> Self {
         let shape = weight.dims.iter().copied().map(Number::certain).collect();
         let mut fact = Self::new(Some(weight.element_type), Some(shape));
+        (fact.is_constant, fact.wide) = (true, Wide::of_weight(weight));
         if fact.len <= LONGEST_TRACKED as f64 {
             let ints = weight.int64s().filter(|ints| ints.len() == fact.len as usize);
             fact.numbers = ints.map(|ints| ints.into_iter().map(Number::certain).collect());
@@ -89,7 +96,7 @@ impl Fact {
         let vector = |len: usize| Some(vec![Number::certain(len as i64)]);
         let ints =
             |dims: &[i64], values: &[i64]| Self::of_weight(&Weight::of_ints("", dims, values));
-        Some(match attribute.name.as_str() {
+        let fact = match attribute.name.as_str() {
             "value" => Self::of_weight(attribute.tensor.as_ref()?),
             "value_int" => ints(&[], &[attribute.int.unwrap_or(0)]),
             "value_ints" => ints(&[attribute.ints.len() as i64], &attribute.ints),
@@ -97,7 +104,8 @@ impl Fact {
             "value_floats" => Self::new(Some(element::F32), vector(attribute.floats.len())),
             "value_string" | "value_strings" => Self::new(Some(element::STRING), None),
             _ => return None,
-        })
+        };
+        Some(Self { is_constant: true, ..fact })
     }
 }
 
@@ -204,6 +212,12 @@ impl<'a> Facts<'a> {
                 }
                 let is_whole = |numbers: &Vec<_>| numbers.len() <= LONGEST_TRACKED;
                 fact.numbers = shapes::numbers(operator, self).filter(is_whole);
+                fact.wide = Wide::of_output(operator, &fact, self);
+                fact.is_constant = operator.reads().iter().all(|name| self.get(name).is_constant);
+                fact.producer = match operator.standard() {
+                    "Cast" | "Identity" => self.input(operator, 0).producer.clone(),
+                    kind => kind.to_owned(),
+                };
                 fact
             });
             self.own.insert(name.clone(), fact);

@@ -58,6 +58,22 @@ pub(super) fn numbers(operator: &Operator, facts: &Facts<'_>) -> Option<Vec<Numb
         "Sub" => pairwise(i64::checked_sub),
         "Mul" => pairwise(i64::checked_mul),
         "Div" => pairwise(i64::checked_div),
+        // With these three PyTorch writes the shape of an `Expand`.
+        "Equal" => pairwise(|a, b| Some((a == b).into())),
+        "ConstantOfShape" => {
+            let value = *operator.attribute("value")?.tensor.as_ref()?.int64s()?.first()?;
+            let [length @ 0..=64] = rules.certain(0)?[..] else { return None };
+            Some(vec![Number::certain(value); length as usize])
+        }
+        "Where" => {
+            let (conditions, a, b) = (rules.vector(0)?, rules.vector(1)?, rules.vector(2)?);
+            let choose = |(condition, (a, b)): (&Number, (&Number, &Number))| {
+                (if condition.value != 0 { a } else { b })
+                    .with(*condition, |chosen, _| Some(chosen))
+            };
+            let is_alike = a.len() == conditions.len() && b.len() == conditions.len();
+            is_alike.then(|| conditions.iter().zip(a.iter().zip(b)).map(choose).collect())
+        }
         _ => None,
     }
 }
@@ -257,8 +273,11 @@ impl<'a> Rules<'a> {
         let is_open = |extent: &Number| extent.value < 0;
         let open = shape.iter().position(is_open).or_else(|| self.vector(1).is_none().then_some(0));
         let rest: f64 = shape.iter().map(|extent| extent.value.max(1) as f64).product();
+        let is_plain = |extent: &Number| extent.known().is_some_and(|own| own != 0);
+        let is_certain = before.is_some_and(|it| it.iter().all(is_plain)) && len < 1e15;
+        let is_certain = is_certain && shape.iter().all(is_plain);
         if let Some(extent) = open.and_then(|axis| shape.get_mut(axis)) {
-            *extent = Number::guess((len / rest).max(1.0) as i64);
+            *extent = Number { value: (len / rest).max(1.0) as i64, is_certain };
         }
         Some(shape)
     }

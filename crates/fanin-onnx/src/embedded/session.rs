@@ -1,5 +1,6 @@
 //! One model, loaded by rten.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail};
@@ -86,7 +87,11 @@ impl Session {
         }
         let wanted: Vec<_> = self.outputs.iter().map(|output| output.id).collect();
         let options = RunOptions::default().with_thread_pool(Some(self.threads.clone()));
-        let values = self.model.run(inputs, &wanted, Some(options)).map_err(|cause| {
+        let running = AssertUnwindSafe(|| self.model.run(inputs, &wanted, Some(options)));
+        let values = catch_unwind(running).map_err(|panic| {
+            anyhow!(support::advise(&format!("rten {}", fanin::Error::from_panic(&*panic))))
+        })?;
+        let values = values.map_err(|cause| {
             let message = cause.to_string();
             anyhow!(if message.contains("unsupported") {
                 support::advise(&message)

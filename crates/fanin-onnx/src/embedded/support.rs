@@ -8,7 +8,7 @@ use rten::ModelOptions;
 
 use super::{Embedded, convert, repair};
 use crate::analysis::Facts;
-use crate::proto::element::{F16, F32, F64, I8, U8};
+use crate::proto::element::{F16, F32, F64, I8, I32, I64, U8};
 use crate::proto::{self, Operator, ValueInfo};
 use crate::{Model, Support};
 
@@ -78,7 +78,17 @@ fn failing_form(operator: &Operator, facts: &Facts<'_>) -> Option<&'static str> 
         |first| operator.outputs.iter().skip(first).any(|name: &String| !name.is_empty());
     let has_three_axes = || repair::window_axes(operator, facts).is_some_and(|axes| axes > 2);
     let rank = facts.input(operator, 0).shape.as_ref().map(Vec::len);
+    // A small constant is copied into each part, where it may saturate as a bound.
+    let is_wide = |name: &str| {
+        let fact = facts.get(name);
+        fact.wide.is_any() && (!fact.is_constant || fact.numbers.is_none())
+    };
     Some(match operator.standard() {
+        _ if operator.reads().into_iter().chain(operator.results()).any(is_wide) => {
+            "on integers beyond 32 bits"
+        }
+        "GRU" | "LSTM" if !operator.input(4).is_empty() => "with the sequences' lengths",
+        "ReduceMean" if has_type(0, &[I32, I64]) => "on integers",
         "Add" | "Clip" | "Div" | "Equal" | "Greater" | "GreaterOrEqual" | "Less"
         | "LessOrEqual" | "Max" | "MaxPool" | "Min" | "Mod" | "Mul" | "Sub"
             if has_type(0, &[I8, U8]) =>

@@ -38,7 +38,7 @@ pub(super) fn parts(
     let count = pieces.len();
     let part = |(number, piece): (usize, Piece)| {
         let (name, proto) =
-            (format!("part{number}"), assembler.model(&piece, number, number + 1 == count)?);
+            (part_name(whole, number), assembler.model(&piece, number, number + 1 == count)?);
         let operators = || piece.operators.iter().map(|&index| layout.operator(index));
         let sent = operators()
             .flat_map(|own| own.results())
@@ -132,4 +132,14 @@ impl<'a> Assembler<'_, 'a> {
             format!("the cut crosses {name:?}, which is not a tensor of a known type")
         })
     }
+}
+
+/// `partN`, unless the model has a value that the part's own would be named like.
+fn part_name(whole: &Model, number: usize) -> String {
+    let ports = || whole.signature().inputs().iter().chain(whole.signature().outputs());
+    let mut name = format!("part{number}");
+    while ports().any(|port| port.name().split('.').next() == Some(&name)) {
+        name.push('_');
+    }
+    name
 }

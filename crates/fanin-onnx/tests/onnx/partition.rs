@@ -271,3 +271,22 @@ async fn a_random_value_is_drawn_once_for_all_the_parts_that_read_it() {
     assert_eq!(cut(&model, Strategy::at(["t"])), ["x", "t noise"]);
     assert_eq!(Embedded::new().refusals(&model), [None, None, None]);
 }
+
+#[test]
+fn the_shape_of_an_expansion_as_pytorch_writes_it_is_followed() {
+    let model = ModelBuilder::new()
+        .input("x", Spec::f32().dim("batch").dim(3))
+        .int_weight("wanted", [3], &[5, -1, -1])
+        .int_weight("flat", [1], &[-1])
+        .int_weight("ones", [3], &[1; 3])
+        .operator("Reshape", ["wanted", "flat"], "shape")
+        .operator("Equal", ["shape", "flat"], "is_kept")
+        .operator("Where", ["is_kept", "ones", "shape"], "target")
+        .operator("Expand", ["x", "target"], "wide")
+        .operator("Relu", ["wide"], "y")
+        .output("y", Spec::f32());
+    let (_folder, model) = read(&model);
+    let partition = model.partition(&Strategy::at(["wide"])).unwrap();
+    let cut = &partition.parts()[1].model.signature().inputs()[0];
+    assert_eq!(cut.ty().to_string(), "f32[5, ?, 3]");
+}

@@ -54,6 +54,8 @@ impl Device {
         name: &str,
         folder: &Path,
     ) -> anyhow::Result<ExecutorBuilder> {
+        ensure!(self.threads != Some(0), "`threads` must be at least 1");
+        ensure!(self.slots != Some(0), "`slots` must be at least 1");
         match self.kind {
             Engine::Embedded => {
                 let is_plain = self.library.is_none() && self.flush_to_zero.is_none();

@@ -8,6 +8,7 @@ mod write;
 
 use std::path::Path;
 
+use anyhow::Context;
 pub use devices::Engine;
 use fanin::{Executor, ExecutorBuilder, Graph, Plan};
 use source::Source;
@@ -76,7 +77,8 @@ impl Pipeline {
     pub async fn load(&self) -> anyhow::Result<(Executor, Plan)> {
         let built = self.add_devices(Executor::builder())?.build();
         let executor = built.map_err(|cause| self.source.whole_error(cause))?;
-        let plan = executor.load(&self.graph).await?;
+        let plan = executor.load(&self.graph).await;
+        let plan = plan.with_context(|| self.source.path.display().to_string())?;
         Ok((executor, plan))
     }
 }

@@ -60,12 +60,18 @@ fn spec(port: &Port) -> Spec {
 
 impl Resolver<'_> {
     fn read_node(&mut self, name: &str, node: &Spanned<Node>) -> anyhow::Result<()> {
-        let Node { model: path, device, .. } = node.get_ref();
+        let Node { model: path, device, copies, .. } = node.get_ref();
         let devices = || self.file.devices.keys().map(String::as_str);
         if let Some(wrong) =
             device.get_ref().as_slice().iter().find(|&own| !self.file.devices.contains_key(own))
         {
             return Err(self.source.error(device, unknown("device", wrong, devices())));
+        }
+        if device.get_ref().as_slice().is_empty() {
+            return Err(self.source.error(device, format_args!("node {name:?} has no device")));
+        }
+        if copies.is_some_and(|copies| !(1..=1024).contains(&copies)) {
+            return Err(self.source.error(node, "`copies` must be from 1 to 1024"));
         }
         let model = Model::read(self.source.folder().join(path.get_ref()));
         let model = model.map_err(|cause| self.source.error(path, cause))?;

@@ -7,59 +7,70 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use fanin_onnx::Partition;
 use indexmap::IndexMap;
+use tempfile::TempDir;
 use toml::Spanned;
 
 use super::Engine;
 use super::devices::Device;
 use super::format::{File, Input, Names, Node, VERSION};
 
-/// Marks a folder's files as ones that a later partition may replace.
-const FIRST_LINE: &str =
-    "# Written by fanin's partitioner, which replaces this file and the parts if run again.";
+/// Starts the pipeline file. The names of the parts' files follow on the same line.
+const OWNED: &str = "# Written by fanin's partitioner. If run again, it replaces this file and:";
+const PIPELINE: &str = "pipeline.toml";
 
 /// Writes each part into `folder` as `partN.onnx`, and a `pipeline.toml` that joins them, whose path it
 /// returns. `devices` gives the engine of each device that the parts are placed on. This blocks.
 ///
 /// # Errors
-/// If a part is on none of `devices`, a file cannot be written, or it would replace the model or a
+/// If a part is on none of `devices`, a file cannot be written, or it would replace the model, its weights or a
 /// file that an earlier partition did not write.
 pub fn write_partition(
     partition: &Partition,
     devices: &[(&str, Engine)],
     folder: impl AsRef<Path>,
 ) -> anyhow::Result<PathBuf> {
-    let (folder, parts) = (folder.as_ref(), partition.parts());
-    let text = format!("{FIRST_LINE}\n{}", toml::to_string(&describe(partition, devices)?)?);
-    let pipeline = folder.join("pipeline.toml");
-    let files_of =
-        |number| ["onnx", "onnx.data"].map(|end| folder.join(format!("part{number}.{end}")));
+    let (folder, text) = (folder.as_ref(), toml::to_string(&describe(partition, devices)?)?);
+    let cannot_write = || format!("cannot write to {}", folder.display());
+    // Drafted apart, so that a failure leaves what was there.
+    let (draft, names) = draft(partition, &text, folder).with_context(cannot_write)?;
 
-    let is_ours = fs::read_to_string(&pipeline).is_ok_and(|old| old.starts_with(FIRST_LINE));
-    let stale = (parts.len()..).map(files_of).take_while(|[model, _]| is_ours && model.exists());
-    let stale: Vec<_> = stale.flatten().filter(|path| path.exists()).collect();
-    let model = partition.model().path().canonicalize().ok();
-    for path in (0..parts.len()).flat_map(files_of).chain([pipeline.clone()]).chain(stale.clone()) {
-        if let Ok(existing) = path.canonicalize() {
-            let is_free = is_ours && Some(existing) != model;
-            ensure!(is_free, "{} is in the way; choose another folder", path.display());
-        }
+    let old = fs::read_to_string(folder.join(PIPELINE)).unwrap_or_default();
+    let listed = old.lines().next().and_then(|line| line.strip_prefix(OWNED));
+    let owned = listed.into_iter().flat_map(|names| names.split_whitespace().chain([PIPELINE]));
+    let owned: Vec<_> = owned.filter(|name| !name.contains(['/', '\\'])).collect();
+    let stale = owned.iter().copied().filter(|&name| names.iter().all(|new| new != name));
+    let stale: Vec<_> = stale.filter(|name| folder.join(name).exists()).collect();
+    for name in names.iter().map(String::as_str).chain(stale.iter().copied()) {
+        let path = folder.join(name);
+        let is_free = !path.exists() || owned.contains(&name) && !partition.model().reads(&path);
+        ensure!(is_free, "{} is in the way; choose another folder", path.display());
     }
 
-    // Drafted apart, so that a failure leaves what was there.
-    let write = || {
-        fs::create_dir_all(folder)?;
-        let draft = tempfile::tempdir_in(folder)?;
-        for part in parts {
-            part.model.write(draft.path().join(format!("{}.onnx", part.name)))?;
-        }
-        fs::write(draft.path().join("pipeline.toml"), text)?;
-        for entry in fs::read_dir(&draft)?.collect::<Result<Vec<_>, _>>()? {
-            fs::rename(entry.path(), folder.join(entry.file_name()))?;
-        }
-        anyhow::Ok(stale.iter().try_for_each(fs::remove_file)?)
+    let replace = || {
+        names.iter().try_for_each(|name| fs::rename(draft.path().join(name), folder.join(name)))?;
+        stale.iter().try_for_each(|name| fs::remove_file(folder.join(name)))
     };
-    write().with_context(|| format!("cannot write to {}", folder.display()))?;
-    Ok(pipeline)
+    replace().with_context(cannot_write)?;
+    Ok(folder.join(PIPELINE))
+}
+
+/// Writes everything into a temporary folder inside `folder`, and returns the files' names.
+fn draft(
+    partition: &Partition,
+    text: &str,
+    folder: &Path,
+) -> anyhow::Result<(TempDir, Vec<String>)> {
+    fs::create_dir_all(folder)?;
+    let draft = tempfile::tempdir_in(folder)?;
+    for part in partition.parts() {
+        part.model.write(draft.path().join(format!("{}.onnx", part.name)))?;
+    }
+    let name = |entry: fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
+    let mut names = fs::read_dir(&draft)?.map(|it| it.map(name)).collect::<Result<Vec<_>, _>>()?;
+    names.sort();
+    fs::write(draft.path().join(PIPELINE), format!("{OWNED} {}\n{text}", names.join(" ")))?;
+    names.push(PIPELINE.into());
+    Ok((draft, names))
 }
 
 fn describe(partition: &Partition, devices: &[(&str, Engine)]) -> anyhow::Result<File> {

@@ -1,13 +1,12 @@
 //! Forms of operators that rten gets wrong without an error. Each is rewritten exactly, or refused.
 
 mod emit;
+mod fusions;
 mod rewrites;
 mod suppression;
 
-use std::collections::HashSet;
-
 use emit::Emitter;
-use rewrites::{rewrite, rounds};
+use rewrites::{rewrite, rounded_values};
 
 use crate::analysis::{Facts, FreshNames};
 use crate::proto::element::{BOOL, F32, I8, I32, I64, U8};
@@ -31,8 +30,7 @@ pub(super) fn alone(
 }
 
 fn graph(graph: &mut Graph, mut facts: Facts<'_>, names: &mut FreshNames) -> Result<(), String> {
-    let rounding = graph.operators.iter().filter(|operator| rounds(operator));
-    let rounded: HashSet<_> = rounding.map(|operator| operator.input(0).to_owned()).collect();
+    let rounded = rounded_values(graph);
     for operator in std::mem::take(&mut graph.operators) {
         facts.learn(&operator);
         let is_rounded = operator.results().any(|name| rounded.contains(name));
@@ -61,12 +59,20 @@ fn replace(
     }
     let mut emitter = Emitter::new(names);
     spell_out_defaults(&mut operator, facts);
+    if operator.name.is_empty() {
+        // For rten's errors, which show nothing else of it.
+        operator.name = format!("{} giving {}", operator.op_type, operator.outputs.join(", "));
+    }
+    rewrites::guard_lengths(&mut operator, &mut emitter);
     if let Some(output) = operator.results().next()
-        && rewrite(&operator, is_rounded, facts, &mut emitter).is_some()
+        && (rewrite(&operator, is_rounded, facts, &mut emitter))
+            .or_else(|| fusions::prevent(&operator, facts, &mut emitter))
+            .is_some()
     {
         return Ok(emitter.finish_as(output));
     }
-    Ok(vec![operator])
+    emitter.operators.push(operator);
+    Ok(emitter.operators)
 }
 
 /// rten fails on a window whose strides, dilations or pads are left to their defaults.
@@ -94,8 +100,7 @@ pub(super) fn window_axes(operator: &Operator, facts: &Facts<'_>) -> Option<usiz
 }
 
 fn is_wide(name: &str, facts: &Facts<'_>) -> bool {
-    let numbers = facts.get(name).numbers.iter().flatten();
-    numbers.filter_map(|number| number.known()).any(|number| i32::try_from(number).is_err())
+    facts.get(name).wide.is_any()
 }
 
 fn wrong_form(operator: &Operator, facts: &Facts<'_>) -> Option<&'static str> {
@@ -110,6 +115,12 @@ fn wrong_form(operator: &Operator, facts: &Facts<'_>) -> Option<&'static str> {
         // As a bound of a slice or a comparison, such a constant does no harm by saturating.
         "Add" | "Div" | "Mod" | "Mul" | "Neg" | "Pow" | "Range" | "Sub" if has_wide_input() => {
             Some("with a constant beyond 32 bits")
+        }
+        "ReduceL1" | "ReduceL2" | "ReduceLogSum" | "ReduceSumSquare"
+            if operator.int("noop_with_empty_axes").unwrap_or(0) != 0
+                && facts.input(operator, 1).len == 0.0 =>
+        {
+            Some("over no axes")
         }
         "Cast" if !matches!(to, Some(I64 | BOOL)) && has_wide_input() => {
             Some("with a constant beyond 32 bits")

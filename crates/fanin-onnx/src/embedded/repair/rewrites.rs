@@ -1,10 +1,13 @@
 //! Exact replacements, in operators that rten gets right.
 
+use std::collections::HashSet;
+
 use super::emit::Emitter;
 use super::{suppression, window_axes};
 use crate::analysis::Facts;
+use crate::embedded::support::advise;
 use crate::proto::element::{BOOL, F32, I8, I32, I64, U8};
-use crate::proto::{Attribute, Operator};
+use crate::proto::{Attribute, Graph, Operator};
 
 /// Emits operators whose last has the result of `operator`, or returns `None` if it is right as it is.
 pub(super) fn rewrite(
@@ -15,6 +18,10 @@ pub(super) fn rewrite(
 ) -> Option<String> {
     let (x, fact) = (operator.input(0), facts.input(operator, 0));
     let rank = |index| facts.input(operator, index).shape.as_ref().map(Vec::len);
+    let may_be_one = |index| {
+        let mut extents = facts.input(operator, index).shape.iter().flatten();
+        extents.all(|extent| extent.known().is_none_or(|extent| extent == 1))
+    };
     Some(match operator.standard() {
         "ArgMax" | "ArgMin" => arg_extreme(operator, emit),
         "Cast" if operator.int("to") == Some(BOOL.into()) && fact.element != Some(BOOL) => {
@@ -26,7 +33,7 @@ pub(super) fn rewrite(
         {
             mirrored(operator, window_axes(operator, facts).unwrap_or(2), emit)
         }
-        "Div" if is_rounded && !matches!(fact.element, Some(I32 | I64)) => {
+        "Div" if is_rounded && !matches!(fact.element, Some(I32 | I64)) && may_be_one(1) => {
             exact_quotient(x, operator.input(1), emit)
         }
         "LogSoftmax" | "Softmax" if facts.opset < 13 => old_softmax(operator, rank(0), emit),
@@ -51,12 +58,67 @@ pub(super) fn rewrite(
             let (is_nonzero, sign) = (is_nonzero(x, emit), emit.add(operator.clone()));
             emit.op("Where", &[&is_nonzero, &sign, x])
         }
+        // rten takes the axes to be all, however few the bounds are.
+        "Slice"
+            if facts.opset >= 10 && operator.input(3).is_empty() && operator.inputs.len() >= 3 =>
+        {
+            let (zero, one) = (emit.int(0), emit.int(1));
+            let count = emit.op("Size", &[operator.input(1)]);
+            let mut operator = operator.clone();
+            operator.inputs.resize(operator.inputs.len().max(4), String::new());
+            operator.inputs[3] = emit.op("Range", &[&zero, &count, &one]);
+            emit.add(operator)
+        }
         _ => return None,
     })
 }
 
+/// rten ignores a recurrent layer's `sequence_lens`. They are often all the full length, so this fails
+/// only the call in which one is not.
+pub(super) fn guard_lengths(operator: &mut Operator, emit: &mut Emitter<'_>) {
+    if !matches!(operator.standard(), "GRU" | "LSTM") || operator.input(4).is_empty() {
+        return;
+    }
+    let (shape, axis) = (emit.op("Shape", &[operator.input(0)]), operator.int("layout"));
+    let (axis, nothing) = (emit.int(axis.unwrap_or(0)), emit.ints(&[0]));
+    let full = emit.op("Gather", &[&shape, &axis]);
+    let shortest = emit.op_with("ReduceMin", &[operator.input(4)], "keepdims", 0);
+    let missing = emit.op("Sub", &[&full, &shortest]);
+    let name = advise(&format!("{} of sequences of unequal lengths", operator.op_type));
+    let zero = emit.add(Operator { name, ..Operator::new("Gather", &[&nothing, &missing], "") });
+    let zero = emit.cast(&zero, F32);
+    operator.inputs[0] = emit.op("Add", &[operator.input(0), &zero]);
+}
+
+/// The values that are rounded as they are, here or perhaps in another part of the model.
+pub(super) fn rounded_values(graph: &Graph) -> HashSet<String> {
+    const MOVERS: [&str; 12] = [
+        "Cast",
+        "Concat",
+        "Expand",
+        "Flatten",
+        "Gather",
+        "Identity",
+        "Reshape",
+        "Slice",
+        "Split",
+        "Squeeze",
+        "Transpose",
+        "Unsqueeze",
+    ];
+    let mut rounded: HashSet<_> = graph.outputs.iter().map(|output| output.name.clone()).collect();
+    for operator in graph.operators.iter().rev() {
+        let passes_on = MOVERS.contains(&operator.standard())
+            && operator.results().any(|name| rounded.contains(name));
+        if passes_on || rounds(operator) {
+            rounded.extend(operator.inputs.iter().cloned());
+        }
+    }
+    rounded
+}
+
 /// Whether the last bit of its input can change its output by a whole number.
-pub(super) fn rounds(operator: &Operator) -> bool {
+fn rounds(operator: &Operator) -> bool {
     let is_to_integer =
         operator.int("to").is_some_and(|to| [I8, I32, I64, U8].map(i64::from).contains(&to));
     matches!(operator.standard(), "Ceil" | "Floor" | "Round") || is_to_integer
