@@ -27,19 +27,37 @@ impl Sentence {
     }
 }
 
-async fn load() -> (Plan, Vec<Sentence>) {
+async fn load(device: impl Device) -> (Plan, Vec<Sentence>) {
     let reference: Reference =
         serde_json::from_str(include_str!("data/minilm-reference.json")).unwrap();
     assert!(!reference.sentences.is_empty());
     let graph = MiniLm::find(None).await.unwrap().graph().unwrap();
-    let executor = Executor::builder().device("onnx", Embedded::new()).build().unwrap();
+    let executor = Executor::builder().device("onnx", device).build().unwrap();
     (executor.load(&graph).await.unwrap(), reference.sentences)
 }
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "downloads a model; see tests/interop/run"]
 async fn minilm_embeddings_equal_the_reference_as_concurrent_runs_and_as_one_padded_batch() {
-    let (plan, sentences) = load().await;
+    assert_embeddings(Embedded::new()).await;
+}
+
+#[cfg(feature = "tract")]
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "downloads a model; see tests/interop/run"]
+async fn minilm_on_tract_equals_the_reference() {
+    assert_embeddings(fanin_onnx::Tract::cpu().slots(2)).await;
+}
+
+#[cfg(feature = "tract")]
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "downloads a model, and needs a GPU"]
+async fn on_gpu_minilm_equals_the_reference() {
+    assert_embeddings(fanin_onnx::Tract::cuda()).await;
+}
+
+async fn assert_embeddings(device: impl Device) {
+    let (plan, sentences) = load(device).await;
     let run = |sentence: &Sentence| {
         let request = Request::new().input("text", [sentence.text.as_str()]);
         plan.run(request.output("embedding").output("tokenize.input_ids"))

@@ -24,6 +24,9 @@ mod manual {
     #[doc = include_str!("../../docs/onnx.md")]
     struct Onnx;
 
+    #[doc = include_str!("../../docs/cuda.md")]
+    struct Cuda;
+
     #[doc = include_str!("../../docs/pool.md")]
     struct Pool;
 

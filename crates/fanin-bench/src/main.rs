@@ -1,5 +1,6 @@
 //! Benchmarks of fanin beside its peers. `docs/performance.md` has the method and the figures.
 
+mod cuda;
 mod dag;
 mod measure;
 mod model;
@@ -30,6 +31,8 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Kernels, uploads and MiniLM on GPU 0, beside cudarc and tract alone.
+    Cuda(cuda::Args),
     /// The cost of scheduling a node, in five graph shapes.
     Dag {
         /// Give every run a deadline that it never reaches.
@@ -55,6 +58,7 @@ fn main() -> anyhow::Result<()> {
     let Cli { command, options } = Cli::parse();
     let mut bench = measure::Bench::new(options)?;
     match command {
+        Command::Cuda(args) => cuda::run(&mut bench, &args)?,
         Command::Dag { deadlines, subscriber } => {
             if subscriber {
                 tracing_subscriber::registry().with(LevelFilter::WARN).try_init()?;

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Context, bail, ensure};
 use fanin::{DType, Dim, Port, Tensor, TensorMut, f16};
 use fanin_onnx::Model;
+use fanin_pipeline::Engine;
 
 use crate::arrays::{self, Arrays};
-use crate::placing::{self, DeviceKind};
+use crate::placing;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,11 +23,10 @@ pub struct Args {
     #[arg(
         long = "device",
         value_name = "DEVICE",
-        value_enum,
         value_delimiter = ',',
         default_value = "embedded,ort"
     )]
-    devices: Vec<DeviceKind>,
+    devices: Vec<Engine>,
 
     /// How far two numbers may be apart, as a share of the second device's.
     #[arg(long, default_value_t = 1e-3)]
@@ -48,7 +48,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         "a tolerance must be zero or more"
     );
     let model = Model::read(&args.model)?;
-    let mut inputs = args.arrays.read(&model.graph(first.name())?)?;
+    let mut inputs = args.arrays.read(&model.graph(&first.to_string())?)?;
     let are_made_up = inputs.is_empty();
     if are_made_up {
         inputs = model.signature().inputs().iter().map(made_up).collect::<anyhow::Result<_>>()?;
@@ -67,7 +67,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         outputs => outputs?,
     };
     let exposed = model.with_intermediates()?;
-    let pair = format!("{} and {}", first.name(), second.name());
+    let pair = format!("{first} and {second}");
     let count = exposed.signature().outputs().len();
     match (compare(&args, &exposed, [first, second], &inputs).await?, outputs) {
         (None, None) => crate::print([format!("{pair} agree on all {count} tensors")]),
@@ -83,15 +83,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 async fn compare(
     args: &Args,
     model: &Model,
-    devices: [DeviceKind; 2],
+    devices: [Engine; 2],
     inputs: &[(String, Tensor)],
 ) -> anyhow::Result<Option<String>> {
-    let run = async |kind: DeviceKind| {
+    let run = async |kind: Engine| {
         let running = async {
-            let plan = placing::load(&model.graph(kind.name())?, &[kind]).await?;
+            let plan = placing::load(&model.graph(&kind.to_string())?, &[kind]).await?;
             anyhow::Ok(plan.run(arrays::request(inputs)).await?)
         };
-        running.await.with_context(|| format!("on {}", kind.name()))
+        running.await.with_context(|| format!("on {kind}"))
     };
     let (ours, theirs) = (run(devices[0]).await?, run(devices[1]).await?);
     for name in model.signature().outputs().iter().map(Port::name) {

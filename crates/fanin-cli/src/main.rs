@@ -2,6 +2,7 @@
 
 mod arrays;
 mod check;
+mod devices;
 mod partition;
 mod placing;
 mod run;
@@ -37,14 +38,18 @@ enum Command {
     /// Run a model on two devices, and report the first tensor on which they disagree.
     #[command(after_help = "Example:\n  fanin check model.onnx --inputs sample.npz")]
     Check(check::Args),
+    /// List the devices that can run models on this machine, and what the others lack.
+    Devices,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
+    tracing_subscriber::fmt().with_env_filter("warn").with_writer(io::stderr).init();
     let result = match Cli::parse().command {
         Command::Run(args) => run::run(args).await,
         Command::Partition(args) => partition::run(args),
         Command::Check(args) => check::run(args).await,
+        Command::Devices => devices::run(),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

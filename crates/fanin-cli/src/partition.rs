@@ -24,7 +24,9 @@ pub struct Args {
 
 pub fn run(Args { model, out, placing }: Args) -> anyhow::Result<()> {
     let partition = placing.partition(&Model::read(model)?)?;
-    let devices: Vec<_> = placing.kinds().iter().map(|kind| (kind.name(), kind.engine())).collect();
+    let names: Vec<_> = placing.kinds().iter().map(ToString::to_string).collect();
+    let devices: Vec<_> =
+        names.iter().map(String::as_str).zip(placing.kinds().iter().copied()).collect();
     let pipeline = fanin_pipeline::write_partition(&partition, &devices, out)?;
 
     let total = partition.parts().iter().map(|part| part.cost as f64).sum::<f64>().max(1.0);

@@ -2,39 +2,15 @@
 
 use anyhow::bail;
 use fanin::{Executor, Graph, Plan};
-use fanin_onnx::{Embedded, Model, Partition, Strategy, Support};
+use fanin_onnx::{Embedded, Model, Part, Partition, Strategy, Support};
 use fanin_pipeline::Engine;
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum DeviceKind {
-    /// The built-in CPU engine.
-    Embedded,
-    /// ONNX Runtime on the CPU, from the library that ORT_DYLIB_PATH names.
-    Ort,
-}
-
-impl DeviceKind {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Embedded => "embedded",
-            Self::Ort => "ort",
-        }
-    }
-
-    pub fn engine(self) -> Engine {
-        match self {
-            Self::Embedded => Engine::Embedded,
-            Self::Ort => Engine::Ort,
-        }
-    }
-}
 
 #[derive(clap::Args)]
 pub struct Placing {
-    /// What runs the model [default: embedded]. With `embedded,ort`, each operator goes to the first
-    /// that runs it correctly.
-    #[arg(long = "device", value_name = "DEVICE", value_enum, value_delimiter = ',')]
-    pub devices: Vec<DeviceKind>,
+    /// What runs the model: embedded (the default), ort, cuda or ort-cuda[:N]; see `fanin devices`.
+    /// With `embedded,ort`, each operator goes to the first that runs it correctly.
+    #[arg(long = "device", value_name = "DEVICE", value_delimiter = ',')]
+    pub devices: Vec<Engine>,
 
     /// Cut the model into N parts of about equal cost.
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
@@ -50,8 +26,8 @@ pub struct Placing {
 }
 
 impl Placing {
-    pub fn kinds(&self) -> &[DeviceKind] {
-        if self.devices.is_empty() { &[DeviceKind::Embedded] } else { &self.devices }
+    pub fn kinds(&self) -> &[Engine] {
+        if self.devices.is_empty() { &[Engine::Embedded] } else { &self.devices }
     }
 
     pub fn cuts(&self) -> bool {
@@ -63,44 +39,48 @@ impl Placing {
 
     pub fn partition(&self, model: &Model) -> anyhow::Result<Partition> {
         let (embedded, anything) = (Embedded::new(), |_: &str| true);
-        let support = |kind: &DeviceKind| -> (_, &dyn Support) {
-            match kind {
-                DeviceKind::Embedded => (kind.name(), &embedded),
-                DeviceKind::Ort => (kind.name(), &anything),
-            }
+        let names: Vec<_> = self.kinds().iter().map(Engine::to_string).collect();
+        let support = |kind: &Engine| -> &dyn Support {
+            if *kind == Engine::Embedded { &embedded } else { &anything }
         };
         let limit = self.memory.map(|size| size.as_u64());
         let strategy = match (self.kinds(), self.parts, self.at.as_slice()) {
             ([_], Some(count), _) => Strategy::parts(count as usize),
             ([_], None, []) => Strategy::fit(limit.unwrap_or(u64::MAX)),
             ([_], None, tensors) => Strategy::at(tensors),
-            (kinds, None, []) => Strategy::by_support(kinds.iter().map(support)),
+            (kinds, None, []) => Strategy::by_support(
+                names.iter().map(String::as_str).zip(kinds.iter().map(support)),
+            ),
             _ => bail!(
                 "with several devices their operators decide the cuts; leave out --parts and --at"
             ),
         };
         let partition =
             model.partition(&limit.into_iter().fold(strategy, Strategy::memory_limit))?;
-        Ok(match self.kinds() {
-            [only] => partition.on([only.name()]),
+        Ok(match names.as_slice() {
+            [only] => partition.on([only.as_str()]),
             _ => partition,
         })
     }
 
     /// The model's graph, and the devices that it uses.
-    pub fn graph(&self, model: &Model) -> anyhow::Result<(Graph, Vec<DeviceKind>)> {
+    pub fn graph(&self, model: &Model) -> anyhow::Result<(Graph, Vec<Engine>)> {
         if !self.cuts() {
-            return Ok((model.graph(self.kinds()[0].name())?, self.kinds().to_vec()));
+            return Ok((model.graph(&self.kinds()[0].to_string())?, self.kinds().to_vec()));
         }
         let partition = self.partition(model)?;
-        let is_used =
-            |kind: &DeviceKind| partition.parts().iter().any(|part| part.devices == [kind.name()]);
-        let used = [DeviceKind::Embedded, DeviceKind::Ort].into_iter().filter(is_used).collect();
+        let mut used = Vec::new();
+        for &kind in self.kinds() {
+            let has_it = |part: &Part| part.devices == [kind.to_string()];
+            used.extend(
+                (!used.contains(&kind) && partition.parts().iter().any(has_it)).then_some(kind),
+            );
+        }
         Ok((partition.graph()?, used))
     }
 }
 
-pub async fn load(graph: &Graph, kinds: &[DeviceKind]) -> anyhow::Result<Plan> {
-    let add = |builder, kind: &DeviceKind| kind.engine().add_to(builder, kind.name());
+pub async fn load(graph: &Graph, kinds: &[Engine]) -> anyhow::Result<Plan> {
+    let add = |builder, kind: &Engine| kind.add_to(builder, &kind.to_string());
     Ok(kinds.iter().try_fold(Executor::builder(), add)?.build()?.load(graph).await?)
 }

@@ -82,7 +82,7 @@ async fn load(args: &Args) -> anyhow::Result<(Plan, Vec<(String, Tensor)>)> {
             !placing.cuts(),
             "a pipeline file has its own parts: give it one --device at most, and no cuts"
         );
-        let engines = placing.devices.iter().map(|kind| kind.engine());
+        let engines = placing.devices.iter().copied();
         let pipeline = engines.fold(Pipeline::read(target)?, Pipeline::with_engine);
         let inputs = arrays.read(pipeline.graph())?;
         return Ok((pipeline.load().await?.1, inputs));

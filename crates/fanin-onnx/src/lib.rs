@@ -16,8 +16,8 @@
 //! ```
 //!
 //! # Features
-//! `ort` adds the device `Ort`, which loads ONNX Runtime at run time. `test-util` adds the module
-//! `fanin_onnx::test`, which builds small models.
+//! `ort` adds the device `Ort`, which loads ONNX Runtime at run time. `tract` adds the device `Tract`,
+//! for NVIDIA GPUs. `test-util` adds the module `fanin_onnx::test`, which builds small models.
 
 mod analysis;
 mod embedded;
@@ -29,8 +29,12 @@ mod proto;
 mod signature;
 #[cfg(feature = "test-util")]
 pub mod test;
+#[cfg(feature = "tract")]
+mod tract;
 mod weights;
 
+#[cfg(feature = "tract")]
+pub use self::tract::Tract;
 pub use embedded::Embedded;
 pub use model::{Model, file};
 pub use partition::{Part, Partition, Strategy, Support};

@@ -8,10 +8,12 @@
 //! | `tokenizers` | `steps::tokenize` |
 //! | `hub` | `hub`: files from the Hugging Face Hub |
 //! | `npy` | `npy`: NumPy's `.npy` and `.npz` files |
-//! | `ort` | Devices of the kind `ort` in pipeline files |
+//! | `ort` | The [engines](Engine) `ort` and `ort-cuda` |
+//! | `cuda` | The engine `cuda` |
 
 #![forbid(unsafe_code)]
 
+mod engine;
 mod file;
 #[cfg(feature = "hub")]
 pub mod hub;
@@ -19,4 +21,5 @@ pub mod hub;
 pub mod npy;
 pub mod steps;
 
-pub use file::{Engine, Pipeline, write_partition};
+pub use engine::Engine;
+pub use file::{Pipeline, write_partition};

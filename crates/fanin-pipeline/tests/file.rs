@@ -111,7 +111,7 @@ async fn a_mistake_is_named_with_its_line() {
         ("threads", "thread", "p.toml:7: unknown field `thread`"),
         ("threads = 1", "threads = 0", r#"p.toml:5: device "left": `threads` must be at least 1"#),
         ("slots = 2", "library = 'x'", r#"p.toml:5: device "left": `library`"#),
-        (r#""embedded""#, r#""tpu""#, "p.toml:6: unknown variant `tpu`"),
+        (r#""embedded""#, r#""tpu""#, r#"p.toml:5: device "left": there is no engine "tpu""#),
         (r#""f32""#, r#""float""#, r#"p.toml:14: input "x": "#),
         (
             r#""f32""#,

@@ -115,26 +115,26 @@ impl Engine {
 
 /// One batch, in the order of `INPUTS`.
 #[derive(Clone)]
-struct Tokens([Tensor; 3]);
+pub struct Tokens(pub [Tensor; 3]);
 
 /// Milliseconds, and the output.
-type Timed = (f64, Vec<f32>);
+pub type Timed = (f64, Vec<f32>);
 
 impl Tokens {
-    fn new(shape @ [batch, tokens]: [usize; 2]) -> anyhow::Result<Self> {
+    pub fn new(shape @ [batch, tokens]: [usize; 2]) -> anyhow::Result<Self> {
         let len = batch * tokens;
         let [ids, mask, types] = [(1000..).take(len).collect(), vec![1_i64; len], vec![0; len]]
             .map(|values| Tensor::new(shape, values));
         Ok(Self([ids?, mask?, types?]))
     }
 
-    fn request(&self) -> Request {
+    pub fn request(&self) -> Request {
         let inputs = INPUTS.into_iter().zip(self.0.clone());
         inputs.fold(Request::new(), |all, (name, input)| all.input(name, input))
     }
 
     /// Runs from a task, as a service's handler would.
-    fn through(&self, plan: &Plan, runtime: &tokio::runtime::Runtime) -> anyhow::Result<Timed> {
+    pub fn through(&self, plan: &Plan, runtime: &tokio::runtime::Runtime) -> anyhow::Result<Timed> {
         let (tokens, plan) = (self.clone(), plan.clone());
         runtime.block_on(runtime.spawn(async move {
             let start = Instant::now();

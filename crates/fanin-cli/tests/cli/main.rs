@@ -2,6 +2,7 @@
 
 #[cfg(feature = "ort")]
 mod check;
+mod devices;
 mod partition;
 mod run;
 mod support;

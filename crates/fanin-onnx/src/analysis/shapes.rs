@@ -35,7 +35,7 @@ pub(super) fn numbers(operator: &Operator, facts: &Facts<'_>) -> Option<Vec<Numb
         "Identity" | "Reshape" | "Squeeze" | "Unsqueeze" => {
             facts.input(operator, 0).numbers.clone()
         }
-        "Cast" if operator.int("to")? == element::I64.into() => {
+        "Cast" if operator.int("to")? == i64::from(element::I64) => {
             facts.input(operator, 0).numbers.clone()
         }
         "Concat" => {

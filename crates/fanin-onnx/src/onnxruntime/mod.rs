@@ -7,6 +7,7 @@ mod values;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::thread::available_parallelism;
 
 use fanin::{
     Call, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Workers, async_trait,
@@ -102,6 +103,16 @@ impl Ort {
     pub fn flush_to_zero(mut self, flush: bool) -> Self {
         self.flushes_to_zero = flush;
         self
+    }
+
+    /// Loads the library and looks for the provider. This blocks. If it is the first use of the library,
+    /// it sizes the shared pool, for all cores unless [`Ort::threads`] was called.
+    ///
+    /// # Errors
+    /// Says what is missing.
+    pub fn check(&self) -> anyhow::Result<()> {
+        let threads = self.threads.map_or_else(|| available_parallelism().map(usize::from), Ok)?;
+        session::configure(self, &library::open(self, threads)?, threads).map(drop)
     }
 }
 

@@ -151,7 +151,11 @@ impl Session {
     }
 }
 
-fn configure(options: &Ort, library: &Library, threads: usize) -> anyhow::Result<SessionBuilder> {
+pub(super) fn configure(
+    options: &Ort,
+    library: &Library,
+    threads: usize,
+) -> anyhow::Result<SessionBuilder> {
     let mut builder = SessionBuilder::new(&library.environment)?;
     let cannot_share = threads == 1 || library.shared_threads.is_some_and(|own| own != threads);
     if options.flushes_to_zero || cannot_share {

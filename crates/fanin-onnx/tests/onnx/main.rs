@@ -7,3 +7,5 @@ mod partition;
 mod random_models;
 mod repairs;
 mod support;
+#[cfg(feature = "tract")]
+mod tract;

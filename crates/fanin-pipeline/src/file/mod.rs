@@ -9,10 +9,11 @@ mod write;
 use std::path::Path;
 
 use anyhow::Context;
-pub use devices::Engine;
 use fanin::{Executor, ExecutorBuilder, Graph, Plan};
 use source::Source;
 pub use write::write_partition;
+
+use crate::Engine;
 
 /// A pipeline file that has been read and checked. `docs/pipelines.md` describes the format.
 ///

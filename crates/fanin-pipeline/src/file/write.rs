@@ -10,9 +10,9 @@ use indexmap::IndexMap;
 use tempfile::TempDir;
 use toml::Spanned;
 
-use super::Engine;
 use super::devices::Device;
 use super::format::{File, Input, Names, Node, VERSION};
+use crate::Engine;
 
 /// Starts the pipeline file. The names of the parts' files follow on the same line.
 const OWNED: &str = "# Written by fanin's partitioner. If run again, it replaces this file and:";

@@ -25,7 +25,11 @@ async fn stress(seed: u64) -> usize {
             mock.node(name).delay(random.random_range(0..4) * MS).reply(move |call| {
                 let input = call.take_input(0)?;
                 anyhow::ensure!(numbers(&input).iter().all(|&n| n >= 0.0), "bad row");
-                if count.fetch_add(1, SeqCst) % 7 == 0 { Err(unavailable()) } else { Ok(input) }
+                if count.fetch_add(1, SeqCst).is_multiple_of(7) {
+                    Err(unavailable())
+                } else {
+                    Ok(input)
+                }
             });
         }
     }
@@ -45,7 +49,7 @@ async fn stress(seed: u64) -> usize {
         from_x_to_y(|graph, x| {
             let a = options(mocked(graph, "a").on_any(["mock", "two"]).fallback("spare"), x);
             let b = options(graph.node("inner", Program::graph(&inner)), a);
-            if seed % 3 == 0 { ordered(graph, "c", b) } else { b }
+            if seed.is_multiple_of(3) { ordered(graph, "c", b) } else { b }
         })
     };
     let graphs = [make(), make()];

@@ -89,7 +89,10 @@ async fn another_plans_traffic_does_not_put_low_before_high() {
         runs.push(plan.run(x(1.0).priority(Priority::High)));
         let other = rig.plan.clone();
         let traffic = tokio::spawn(async move {
-            while is_busy {
+            if !is_busy {
+                return;
+            }
+            loop {
                 _ = other.run(x(9.0)).await;
                 sleep(2 * MS).await;
             }

@@ -1,0 +1,147 @@
+//! The ONNX devices by name, for files and command lines.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use anyhow::{bail, ensure};
+use fanin::ExecutorBuilder;
+use fanin_onnx::Embedded;
+
+/// What runs an ONNX model. It is written, and parsed, as the `kind` of a device in a pipeline file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Engine {
+    /// `embedded`: [`fanin_onnx::Embedded`].
+    Embedded,
+    /// `ort`: ONNX Runtime on the CPU, which needs the feature `ort`.
+    Ort,
+    /// `cuda`: tract on GPU 0, which needs the feature `cuda`.
+    Cuda,
+    /// `ort-cuda` or `ort-cuda:N`: ONNX Runtime on that GPU, which needs the feature `ort`. Operators
+    /// that its CUDA provider leaves, such as those on shapes, run on the CPU.
+    OrtCuda(u16),
+}
+
+/// A device's settings in a pipeline file.
+#[derive(Debug, Default)]
+pub(crate) struct Options {
+    pub(crate) threads: Option<usize>,
+    pub(crate) slots: Option<usize>,
+    pub(crate) memory: Option<u64>,
+    pub(crate) library: Option<PathBuf>,
+    pub(crate) flush_to_zero: Option<bool>,
+}
+
+impl Engine {
+    /// One of each kind.
+    pub const ALL: &[Self] = &[Self::Embedded, Self::Ort, Self::Cuda, Self::OrtCuda(0)];
+
+    /// Adds a device of this kind, with default options.
+    ///
+    /// # Errors
+    /// If this program was built without it.
+    pub fn add_to(self, builder: ExecutorBuilder, name: &str) -> anyhow::Result<ExecutorBuilder> {
+        self.add_with(builder, name, &Options::default())
+    }
+
+    /// Whether it can run on this machine. This blocks, and loads its libraries.
+    ///
+    /// # Errors
+    /// Says what is missing.
+    pub fn check(self) -> anyhow::Result<()> {
+        match self {
+            Self::Embedded => Ok(()),
+            #[cfg(feature = "ort")]
+            Self::Ort | Self::OrtCuda(_) => self.ort(&Options::default()).check(),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => fanin_onnx::Tract::cuda().check(),
+            #[allow(unreachable_patterns, reason = "it depends on the features")]
+            _ => Err(self.not_built()),
+        }
+    }
+
+    pub(crate) fn add_with(
+        self,
+        builder: ExecutorBuilder,
+        name: &str,
+        options: &Options,
+    ) -> anyhow::Result<ExecutorBuilder> {
+        let Options { threads, slots, memory, library, flush_to_zero } = options;
+        ensure!(*threads != Some(0), "`threads` must be at least 1");
+        ensure!(*slots != Some(0), "`slots` must be at least 1");
+        ensure!(
+            self.is_ort() || library.is_none() && flush_to_zero.is_none(),
+            "`library` and `flush_to_zero` are options of the kind \"ort\""
+        );
+        ensure!(self != Self::Cuda || threads.is_none(), "the kind \"cuda\" has no `threads`");
+        match self {
+            Self::Embedded => {
+                let device = threads.iter().copied().fold(Embedded::new(), Embedded::threads);
+                let device = slots.iter().copied().fold(device, Embedded::slots);
+                Ok(builder.device(name, memory.iter().copied().fold(device, Embedded::memory)))
+            }
+            #[cfg(feature = "ort")]
+            Self::Ort | Self::OrtCuda(_) => Ok(builder.device(name, self.ort(options))),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => {
+                use fanin_onnx::Tract;
+                let device = slots.iter().copied().fold(Tract::cuda(), Tract::slots);
+                Ok(builder.device(name, memory.iter().copied().fold(device, Tract::memory)))
+            }
+            #[allow(unreachable_patterns, reason = "it depends on the features")]
+            _ => Err(self.not_built()),
+        }
+    }
+
+    pub(crate) fn is_ort(self) -> bool {
+        matches!(self, Self::Ort | Self::OrtCuda(_))
+    }
+
+    #[cfg(feature = "ort")]
+    fn ort(self, options: &Options) -> fanin_onnx::Ort {
+        use fanin_onnx::{Ort, ort};
+        let mut device = Ort::new().flush_to_zero(options.flush_to_zero.unwrap_or(false));
+        if let Self::OrtCuda(gpu) = self {
+            let provider = ort::ep::CUDA::default().with_device_id(gpu.into());
+            device = device.provider(provider).allow_cpu_fallback(true);
+        }
+        let device = options.library.iter().fold(device, Ort::library);
+        let device = options.threads.into_iter().fold(device, Ort::threads);
+        let device = options.slots.into_iter().fold(device, Ort::slots);
+        options.memory.into_iter().fold(device, Ort::memory)
+    }
+
+    fn not_built(self) -> anyhow::Error {
+        let feature = if self.is_ort() { "ort" } else { "cuda" };
+        anyhow::anyhow!(
+            "this program was built without {self}; build it with `--features {feature}`"
+        )
+    }
+}
+
+impl fmt::Display for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Embedded => f.pad("embedded"),
+            Self::Ort => f.pad("ort"),
+            Self::Cuda => f.pad("cuda"),
+            Self::OrtCuda(0) => f.pad("ort-cuda"),
+            Self::OrtCuda(gpu) => f.pad(&format!("ort-cuda:{gpu}")),
+        }
+    }
+}
+
+impl FromStr for Engine {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let numbered = || text.strip_prefix("ort-cuda:")?.parse().ok().map(Self::OrtCuda);
+        match Self::ALL.iter().copied().find(|own| own.to_string() == text).or_else(numbered) {
+            Some(engine) => Ok(engine),
+            None => {
+                bail!("there is no engine {text:?}; there are embedded, ort, cuda and ort-cuda[:N]")
+            }
+        }
+    }
+}
