@@ -16,7 +16,7 @@ pub enum Priority {
     High,
 }
 
-/// What a run does when the [`Limits`] do not let it start at once.
+/// What a run does when the [`Limits`](crate::Limits) do not let it start at once.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum IfBusy {
