@@ -1,5 +1,6 @@
 //! Files from the Hugging Face Hub, kept in its usual cache.
 
+use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,14 +31,31 @@ async fn fetch_with(client: &HFClient, repository: &str, file: &str) -> anyhow::
     let (owner, name) = hf_hub::split_id(repository);
     let repository = client.model(owner, name);
     let download = || repository.download_file().filename(file);
-    if let Ok(cached) = download().local_files_only(true).send().await {
-        return Ok(cached);
+    let cached = || download().local_files_only(true).send();
+    if let Ok(path) = cached().await {
+        return Ok(path);
+    }
+    // hf-hub would let a second download replace the file while the first one's caller reads it.
+    let _only_one =
+        lock(client.cache_dir().join(".locks"), format!("fanin--{owner}--{name}.lock")).await?;
+    if let Ok(path) = cached().await {
+        return Ok(path);
     }
     let progress = Arc::new(Progress::show(file));
     tokio::select! {
         path = download().progress(progress.clone()).send() => Ok(path?),
         () = progress.stalled() => bail!("nothing arrived for {STALL_LIMIT:?}"),
     }
+}
+
+/// Against other processes too, until the file is closed.
+async fn lock(folder: PathBuf, name: String) -> anyhow::Result<File> {
+    let locking = move || {
+        std::fs::create_dir_all(&folder)?;
+        let file = File::create(folder.join(name))?;
+        file.lock().map(|()| file)
+    };
+    tokio::task::spawn_blocking(locking).await?.context("cannot lock the cache")
 }
 
 struct Progress {
