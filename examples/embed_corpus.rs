@@ -16,13 +16,15 @@ use anyhow::{Context, ensure};
 use clap::Parser;
 use fanin::queue::{Producer, Queue, QueueOptions};
 use fanin::{DType, ErrorKind, Executor, Plan, Request, Spec, Tensor};
-use fanin_examples::lines::Lines;
 use fanin_examples::minilm::MiniLm;
+use fanin_pipeline::Lines;
 use fanin_pipeline::npy::RowWriter;
 use futures::StreamExt;
 use indicatif::{ProgressBar, ProgressStyle};
 
 const LINES_IN_A_BATCH: usize = 8;
+/// In bytes, and far more than the model reads.
+const LONGEST_LINE: usize = 16 << 10;
 
 /// Embed each line of a text file with MiniLM. Row N is line N, blank lines included.
 #[derive(Parser)]
@@ -88,7 +90,7 @@ async fn embed_corpus(Args { input, output, model }: Args) -> anyhow::Result<Exi
 }
 
 fn read(text: impl BufRead, producer: &Producer) -> anyhow::Result<()> {
-    let mut lines = Lines::new(text);
+    let mut lines = Lines::new(text).cut_at(LONGEST_LINE);
     loop {
         let mut batch = Vec::new();
         let read = lines

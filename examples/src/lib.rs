@@ -1,6 +1,5 @@
 //! What several examples share.
 
-pub mod lines;
 pub mod minilm;
 
 /// Compiles and runs the programs in the manual.
@@ -26,6 +25,12 @@ mod manual {
 
     #[doc = include_str!("../../docs/cuda.md")]
     struct Cuda;
+
+    #[doc = include_str!("../../docs/observing.md")]
+    struct Observing;
+
+    #[doc = include_str!("../../docs/pipelines.md")]
+    struct Pipelines;
 
     #[doc = include_str!("../../docs/pool.md")]
     struct Pool;

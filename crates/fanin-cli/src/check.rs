@@ -3,21 +3,18 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use fanin::{DType, Dim, Port, Tensor, TensorMut, f16};
+use fanin::{DType, Executor, Port, Tensor};
 use fanin_onnx::Model;
 use fanin_pipeline::Engine;
 
-use crate::arrays::{self, Arrays};
-use crate::placing;
+use crate::inputs::{self, Inputs};
+use crate::{output, placing};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The model to check.
     #[arg(value_name = "MODEL.onnx")]
     model: PathBuf,
-
-    #[command(flatten)]
-    arrays: Arrays,
 
     /// The two devices to compare.
     #[arg(
@@ -36,27 +33,25 @@ pub struct Args {
     /// largest number if that is over 1].
     #[arg(long)]
     atol: Option<f64>,
+
+    #[command(flatten)]
+    inputs: Inputs,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let &[first, second] = args.devices.as_slice() else {
-        let message = "--device takes two devices, as in embedded,ort\n";
-        clap::Error::raw(clap::error::ErrorKind::WrongNumberOfValues, message).exit()
+        crate::usage("--device takes two devices, as in embedded,ort")
     };
     ensure!(
         args.rtol >= 0.0 && args.atol.is_none_or(|atol| atol >= 0.0),
         "a tolerance must be zero or more"
     );
-    let model = Model::read(&args.model)?;
-    let mut inputs = args.arrays.read(&model.graph(&first.to_string())?)?;
+    let model = Model::read(fanin_pipeline::locate(&args.model).await?)?;
+    let mut inputs = args.inputs.read(&model.graph(&first.to_string())?)?;
     let are_made_up = inputs.is_empty();
     if are_made_up {
-        inputs = model.signature().inputs().iter().map(made_up).collect::<anyhow::Result<_>>()?;
-        for (name, tensor) in &inputs {
-            eprintln!(
-                "note: input {name:?} is a made-up {tensor}; real inputs make a better check"
-            );
-        }
+        let ports = model.signature().inputs().iter();
+        inputs = ports.map(|port| inputs::made_up(port, &[])).collect::<anyhow::Result<_>>()?;
     }
 
     // Engines fuse operators only while nobody asks for the tensors between them, so both are run.
@@ -70,7 +65,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let pair = format!("{first} and {second}");
     let count = exposed.signature().outputs().len();
     match (compare(&args, &exposed, [first, second], &inputs).await?, outputs) {
-        (None, None) => crate::print([format!("{pair} agree on all {count} tensors")]),
+        (None, None) => output::print([format!("{pair} agree on all {count} tensors")]),
         (None, Some(output)) => {
             bail!("{pair} part only where they fuse operators, at the output {output}")
         }
@@ -88,8 +83,10 @@ async fn compare(
 ) -> anyhow::Result<Option<String>> {
     let run = async |kind: Engine| {
         let running = async {
-            let plan = placing::load(&model.graph(&kind.to_string())?, &[kind]).await?;
-            anyhow::Ok(plan.run(arrays::request(inputs)).await?)
+            let (_, plan) =
+                placing::load(Executor::builder(), &model.graph(&kind.to_string())?, &[kind])
+                    .await?;
+            anyhow::Ok(plan.run(inputs::request(inputs)).await?)
         };
         running.await.with_context(|| format!("on {kind}"))
     };
@@ -124,30 +121,4 @@ fn difference(ours: &Tensor, theirs: &Tensor, args: &Args) -> Option<String> {
         let (first, count) = (apart.next()?, 1 + apart.count());
         Some(format!("{count} of {} elements differ; element {first} is {:?} against {:?}", a.len(), a[first], b[first]))
     })
-}
-
-/// Floats spread over -1 to 1, and zeros and ones in turn for integers, which suit masks and indices.
-fn made_up(port: &Port) -> anyhow::Result<(String, Tensor)> {
-    let (name, spec) = (port.name(), port.ty().spec());
-    let known = spec.and_then(|spec| spec.dtype().zip(spec.dims()));
-    let (dtype, dims) = known
-        .with_context(|| format!("input {name:?} has no declared rank, so give it with --input"))?;
-    let extent = |(axis, dim): (usize, &Dim)| match dim {
-        Dim::Fixed(extent) => *extent,
-        _ if axis == 0 => 1,
-        _ => 32,
-    };
-    let mut tensor =
-        TensorMut::zeros(dtype, dims.iter().enumerate().map(extent).collect::<Vec<_>>())?;
-    let wave = |index: usize| (index as f32 * 12.9898).sin();
-    let bit = |index: usize| index.is_multiple_of(2);
-    macro_rules! fill {
-        ($($ty:ty = $value:expr),*) => {$(
-            let elements = tensor.as_mut_slice::<$ty>().unwrap_or_default();
-            elements.iter_mut().enumerate().for_each(|(index, element)| *element = $value(index).into());
-        )*};
-    }
-    fill!(f32 = wave, f64 = wave, f16 = |index| f16::from_f32(wave(index)));
-    fill!(i64 = bit, i32 = bit, i8 = bit, u8 = bit, bool = bit);
-    Ok((name.into(), tensor.freeze()))
 }

@@ -27,7 +27,7 @@ pub fn run() -> anyhow::Result<()> {
             (_, Err(cause)) => Err(cause),
         }
     };
-    crate::print(engines.into_iter().map(|engine| match describe(engine) {
+    crate::output::print(engines.into_iter().map(|engine| match describe(engine) {
         Ok(hardware) => format!("{engine:<11} available    {hardware}"),
         Err(cause) => {
             format!("{engine:<11} unavailable  {}", format!("{cause:#}").replace('\n', " "))

@@ -1,37 +1,63 @@
 //! The `fanin` command.
 
-mod arrays;
+mod bench;
 mod check;
 mod devices;
+mod inputs;
+mod inspect;
+mod output;
 mod partition;
+mod picture;
 mod placing;
 mod run;
-mod summary;
+mod target;
+mod terms;
 
-use std::io::{self, Write};
 use std::process::ExitCode;
 
-use anyhow::Context;
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-/// Run ONNX models from a shell.
+/// Run, time and draw ONNX models and pipelines of them.
 #[derive(Parser)]
-#[command(name = "fanin", version)]
 #[command(
-    after_help = "Exit status: 0 on success, 1 for a failed load, run or check, 2 for bad usage."
+    name = "fanin",
+    version,
+    after_help = "Examples:
+  fanin run embed.toml --text text=\"hello\"
+  fanin bench model.onnx --concurrency 8
+
+Exit status: 0 on success, 1 for a failed load, run or check, 2 for bad usage."
 )]
 struct Cli {
     #[command(subcommand)]
     command: Command,
+
+    /// Log more, and more again with -vv. Without it, RUST_LOG decides.
+    #[arg(long, short, global = true, action = clap::ArgAction::Count, help_heading = "Logging")]
+    verbose: u8,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a model or a pipeline once on NumPy arrays, and summarise its outputs.
-    #[command(
-        after_help = "Example:\n  fanin run model.onnx --input image=cat.npy --output scores.npz"
-    )]
+    /// Run a model or a pipeline once, or for each line of a text.
+    #[command(after_help = "Examples:
+  fanin run model.onnx --input image=cat.npy --output scores.npz
+  fanin run embed.toml --text text=\"hello\" --json --trace trace.json
+  fanin run embed.toml --lines text=corpus.txt --output embeddings.jsonl")]
     Run(run::Args),
+    /// List the inputs, outputs, nodes, devices and weights.
+    #[command(after_help = "Example:\n  fanin inspect embed.toml")]
+    Inspect(target::Args),
+    /// Draw the graph, with its devices and shapes.
+    #[command(after_help = "Examples:
+  fanin graph embed.toml --format mermaid
+  fanin graph embed.toml --trace trace.json --output embed.svg")]
+    Graph(picture::Args),
+    /// Measure throughput, latency and each node's time. Inputs that are not given are made up.
+    #[command(after_help = "Examples:
+  fanin bench model.onnx --dim sequence_length=128 --concurrency 4
+  fanin bench embed.toml --text text=\"hello\" --rate 200 --timeout 250ms")]
+    Bench(bench::Args),
     /// Cut a model into smaller ones, and write them with a pipeline file that joins them.
     #[command(after_help = "Example:\n  fanin partition model.onnx --parts 4 --out parts")]
     Partition(partition::Args),
@@ -40,31 +66,44 @@ enum Command {
     Check(check::Args),
     /// List the devices that can run models on this machine, and what the others lack.
     Devices,
+    /// Print completions for a shell.
+    #[command(after_help = "Example:\n  source <(fanin completions bash)")]
+    Completions {
+        /// The shell.
+        shell: clap_complete::Shell,
+    },
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
-    tracing_subscriber::fmt().with_env_filter("warn").with_writer(io::stderr).init();
-    let result = match Cli::parse().command {
+fn main() -> ExitCode {
+    let Cli { command, verbose } = Cli::parse();
+    output::start_logging(verbose);
+    let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let result = runtime.block_on(dispatch(command));
+        // A call that has timed out, or a load, may never end.
+        runtime.shutdown_background();
+        result
+    });
+    result.map_err(output::error).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+async fn dispatch(command: Command) -> anyhow::Result<()> {
+    match command {
         Command::Run(args) => run::run(args).await,
-        Command::Partition(args) => partition::run(args),
+        Command::Inspect(args) => inspect::run(args).await,
+        Command::Graph(args) => picture::run(args).await,
+        Command::Bench(args) => bench::run(args).await,
+        Command::Partition(args) => partition::run(args).await,
         Command::Check(args) => check::run(args).await,
         Command::Devices => devices::run(),
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "fanin", &mut script);
+            output::print([String::from_utf8(script)?])
         }
     }
 }
 
-/// A reader that has left is no error.
-fn print(lines: impl IntoIterator<Item = String>) -> anyhow::Result<()> {
-    let mut stdout = io::stdout().lock();
-    match lines.into_iter().try_for_each(|line| writeln!(stdout, "{line}")) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        printed => printed.context("cannot print the summary"),
-    }
+/// Exits as clap does for what it finds itself.
+fn usage(message: &str) -> ! {
+    Cli::command().error(clap::error::ErrorKind::ValueValidation, message).exit()
 }

@@ -22,8 +22,8 @@ pub struct Args {
     placing: Placing,
 }
 
-pub fn run(Args { model, out, placing }: Args) -> anyhow::Result<()> {
-    let partition = placing.partition(&Model::read(model)?)?;
+pub async fn run(Args { model, out, placing }: Args) -> anyhow::Result<()> {
+    let partition = placing.partition(&Model::read(fanin_pipeline::locate(model).await?)?)?;
     let names: Vec<_> = placing.kinds().iter().map(ToString::to_string).collect();
     let devices: Vec<_> =
         names.iter().map(String::as_str).zip(placing.kinds().iter().copied()).collect();
@@ -54,5 +54,7 @@ pub fn run(Args { model, out, placing }: Args) -> anyhow::Result<()> {
             .to_owned(),
         format!("Wrote {}", pipeline.display()),
     ];
-    crate::print([header].into_iter().chain(partition.parts().iter().map(describe)).chain(footer))
+    crate::output::print(
+        [header].into_iter().chain(partition.parts().iter().map(describe)).chain(footer),
+    )
 }

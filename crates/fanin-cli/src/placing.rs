@@ -1,7 +1,7 @@
 //! Which engines run a model, and in how many parts.
 
 use anyhow::bail;
-use fanin::{Executor, Graph, Plan};
+use fanin::{Executor, ExecutorBuilder, Graph, Plan};
 use fanin_onnx::{Embedded, Model, Part, Partition, Strategy, Support};
 use fanin_pipeline::Engine;
 
@@ -80,7 +80,13 @@ impl Placing {
     }
 }
 
-pub async fn load(graph: &Graph, kinds: &[Engine]) -> anyhow::Result<Plan> {
+pub async fn load(
+    builder: ExecutorBuilder,
+    graph: &Graph,
+    kinds: &[Engine],
+) -> anyhow::Result<(Executor, Plan)> {
     let add = |builder, kind: &Engine| kind.add_to(builder, &kind.to_string());
-    Ok(kinds.iter().try_fold(Executor::builder(), add)?.build()?.load(graph).await?)
+    let executor = kinds.iter().try_fold(builder, add)?.build()?;
+    let plan = executor.load(graph).await?;
+    Ok((executor, plan))
 }

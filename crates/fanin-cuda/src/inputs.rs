@@ -47,7 +47,7 @@ pub(crate) async fn locate(
             None => Source::Here(0),
             Some(None) => Source::Value,
             Some(Some(tensor)) => {
-                let located = source(gpu, tensor, constant).await.map_err(Error::from);
+                let located = source(gpu, call, tensor, constant).await.map_err(Error::from);
                 located
                     .map_err(|cause| Error::new(cause.kind(), format!("input {index}: {cause}")))?
             }
@@ -56,7 +56,12 @@ pub(crate) async fn locate(
     Ok(sources)
 }
 
-async fn source(gpu: &Arc<Gpu>, tensor: &Tensor, constant: Option<&Constant>) -> Result<Source> {
+async fn source(
+    gpu: &Arc<Gpu>,
+    call: &Call,
+    tensor: &Tensor,
+    constant: Option<&Constant>,
+) -> Result<Source> {
     let bytes = size_of_tensor(tensor)?;
     if let Some((_, from)) = Resident::of(tensor) {
         let is_here = tensor.space() == Some(&gpu.space);
@@ -70,6 +75,7 @@ async fn source(gpu: &Arc<Gpu>, tensor: &Tensor, constant: Option<&Constant>) ->
     if pool.contains(from) {
         return Ok(Source::Host { from, bytes, _staged: None });
     }
+    let _copying = call.trace_copy("to pinned memory");
     let (pool, tensor) = (pool.clone(), tensor.clone());
     let stage = move || {
         let mut staged = pool.take(bytes)?;

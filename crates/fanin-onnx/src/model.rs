@@ -97,6 +97,15 @@ impl Model {
     /// The model as a program for an ONNX device, like [`file()`].
     pub fn program(&self) -> Program {
         Program::new(self.label(), Source::Read(self.clone()))
+            .with_signature(self.signature().clone())
+    }
+
+    /// The model that `program` was [made from](Model::program), if it was.
+    pub fn of(program: &Program) -> Option<&Self> {
+        match program.payload()? {
+            Source::Read(model) => Some(model),
+            Source::File(_) => None,
+        }
     }
 
     /// A graph of one node, on `device`, with the model's inputs and outputs.

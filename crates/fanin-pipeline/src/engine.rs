@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use anyhow::{bail, ensure};
+use anyhow::bail;
 use fanin::ExecutorBuilder;
 use fanin_onnx::Embedded;
 
@@ -25,6 +25,7 @@ pub enum Engine {
 
 /// A device's settings in a pipeline file.
 #[derive(Debug, Default)]
+#[cfg_attr(not(feature = "ort"), expect(dead_code, reason = "some are for ONNX Runtime alone"))]
 pub(crate) struct Options {
     pub(crate) threads: Option<usize>,
     pub(crate) slots: Option<usize>,
@@ -67,14 +68,7 @@ impl Engine {
         name: &str,
         options: &Options,
     ) -> anyhow::Result<ExecutorBuilder> {
-        let Options { threads, slots, memory, library, flush_to_zero } = options;
-        ensure!(*threads != Some(0), "`threads` must be at least 1");
-        ensure!(*slots != Some(0), "`slots` must be at least 1");
-        ensure!(
-            self.is_ort() || library.is_none() && flush_to_zero.is_none(),
-            "`library` and `flush_to_zero` are options of the kind \"ort\""
-        );
-        ensure!(self != Self::Cuda || threads.is_none(), "the kind \"cuda\" has no `threads`");
+        let Options { threads, slots, memory, .. } = options;
         match self {
             Self::Embedded => {
                 let device = threads.iter().copied().fold(Embedded::new(), Embedded::threads);

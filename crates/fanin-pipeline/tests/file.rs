@@ -60,9 +60,9 @@ impl Folder {
         self.0.path().join(name)
     }
 
-    fn read(&self, text: &str) -> anyhow::Result<Pipeline> {
+    async fn read(&self, text: &str) -> anyhow::Result<Pipeline> {
         fs::write(self.path("p.toml"), text)?;
-        Pipeline::read(self.path("p.toml"))
+        Pipeline::read(self.path("p.toml")).await
     }
 
     /// Negates `names[0]` into `names[1]`, and so on.
@@ -94,7 +94,7 @@ async fn format_1_runs_however_an_editor_saved_it() {
     let folder = Folder::new();
     let on_windows = format!("\u{feff}{}", FORMAT_1.replace('\n', "\r\n"));
     for text in [FORMAT_1, FORMAT_1.trim_end(), &on_windows] {
-        let (executor, plan) = folder.read(text).unwrap().load().await.unwrap();
+        let (executor, plan) = folder.read(text).await.unwrap().load().await.unwrap();
         assert_eq!((plan.graph().name(), executor.devices().len() > 1), ("difference", true));
         let request = Request::new().input("x", [5.0_f32]).input("anything", [1.0_f32]);
         assert_eq!(plan.run(request).await.unwrap().tensor("y").unwrap(), &[9.0_f32].into());
@@ -102,38 +102,57 @@ async fn format_1_runs_however_an_editor_saved_it() {
 }
 
 #[tokio::test]
+async fn a_lone_model_needs_no_device() {
+    let (folder, node) =
+        (Folder::new(), "nodes.m = { model = 'models/sub.onnx', inputs = ['x', 'x'] }");
+    let pipeline =
+        folder.read(&format!("format = 1\ninputs.x = {{}}\n{node}\noutputs.y = 'm'")).await;
+    let (_executor, plan) = pipeline.unwrap().load().await.unwrap();
+    let outputs = plan.run(Request::new().input("x", [5.0_f32])).await.unwrap();
+    assert_eq!(outputs.tensor("y").unwrap(), &[0.0_f32].into());
+}
+
+#[tokio::test]
 async fn a_mistake_is_named_with_its_line() {
     let folder = Folder::new();
     for (right, wrong, message) in [
-        ("format = 1", "", "p.toml: not a pipeline file"),
+        ("format = 1", "", "p.toml:1: not a pipeline file"),
         ("format = 1", "format = 2\nnovelty = 1", "p.toml:1: format 2 is unknown"),
         ("name = ", "name ", "p.toml:2: "),
-        ("threads", "thread", "p.toml:7: unknown field `thread`"),
-        ("threads = 1", "threads = 0", r#"p.toml:5: device "left": `threads` must be at least 1"#),
-        ("slots = 2", "library = 'x'", r#"p.toml:5: device "left": `library`"#),
-        (r#""embedded""#, r#""tpu""#, r#"p.toml:5: device "left": there is no engine "tpu""#),
-        (r#""f32""#, r#""float""#, r#"p.toml:14: input "x": "#),
+        (
+            "threads",
+            "thread",
+            r#":7: device "left": there is no key "thread"; did you mean "threads"?"#,
+        ),
+        ("threads = 1", "threads = 0", r#"p.toml:7: device "left": `threads` must be at least 1"#),
+        ("slots = 2", "library = 'x'", r#"p.toml:8: device "left": there is no key "library""#),
+        (r#""embedded""#, r#""tpu""#, r#"p.toml:6: device "left": there is no kind "tpu""#),
+        (r#""f32""#, r#""float""#, r#"p.toml:15: input "x": "#),
         (
             r#""f32""#,
             r#""i64""#,
             r#"p.toml:29: node "first": input "b": expected f32[..], but "x""#,
         ),
-        (r#"["n"]"#, "[-1]", r#"p.toml:16: an extent is a whole number, a name, or "?""#),
+        (
+            r#"["n"]"#,
+            "[-1]",
+            r#"p.toml:16: input "x": `shape`: an extent is a whole number, a name, or "?""#,
+        ),
         ("sub.onnx", "absent.onnx", "p.toml:21: "),
         (
             r#""right"]"#,
             r#""rigth"]"#,
-            r#"p.toml:22: there is no device "rigth"; did you mean "right"?"#,
+            r#"p.toml:22: node "last": there is no device "rigth"; did you mean "right"?"#,
         ),
         (r#"["left", "right"]"#, "[]", "p.toml:"),
         ("first.y", "first.z", r#"p.toml:23: there is no value "first.z"; did you mean"#),
         (r#"a = "x", "#, "", r#"p.toml:20: node "last": input "a" is not wired"#),
         (r#"a = "x""#, r#"c = "x""#, r#"p.toml:23: node "last": there is no input "c""#),
         (r#"b = "x""#, r#"b = "last""#, r#"cycle: "last" reads "first" reads "last""#),
-        ("copies = 2", "copies = 0", "`copies` must be from 1 to 1024"),
+        ("copies = 2", "copies = 0", "`copies` must be at least 1"),
     ] {
         let text = FORMAT_1.replacen(right, wrong, 1);
-        let loading = async { folder.read(&text)?.load().await };
+        let loading = async { folder.read(&text).await?.load().await };
         let error = loading.await.unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
     }
@@ -145,7 +164,7 @@ async fn a_written_partition_runs_whatever_its_tensors_are_called() {
     let names = ["part0.a.b", "a.b", "\"\n[outputs]", "/x:0 ü", "part0.y", "'''\\"];
     for parts in 1..names.len() {
         let pipeline = folder.write(&folder.chain(&names, parts), "out").unwrap();
-        let (_executor, plan) = Pipeline::read(pipeline).unwrap().load().await.unwrap();
+        let (_executor, plan) = fanin_pipeline::load(pipeline).await.unwrap();
         let outputs = plan.run(Request::new().input(names[0], [2.0_f32])).await.unwrap();
         assert_eq!(outputs.tensor(names[5]).unwrap(), &Tensor::from([-2.0_f32]));
     }

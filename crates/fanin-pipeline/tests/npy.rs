@@ -56,6 +56,7 @@ fn arrays_and_archives_read_back() {
 #[test]
 fn other_byte_and_axis_orders_read_as_the_same_numbers() {
     assert_eq!(read_raw("'>i2'", "False", "(1,)", &[1, 2]).unwrap(), Tensor::from([258_i16]));
+    assert_eq!(read_raw("'|u1'", "False", "(1L, 2L)", &[1, 2]).unwrap().shape(), [1, 2]);
     let stored = [0, 6, 2, 8, 4, 10, 1, 7, 3, 9, 5, 11];
     let expected = Tensor::new([2, 3, 2], (0..12_u8).collect()).unwrap();
     assert_eq!(read_raw("'|u1'", "True", "(2, 3, 2)", &stored).unwrap(), expected);
@@ -74,6 +75,8 @@ fn bad_files_name_the_file_and_the_cause() {
         ("'|S0'", "(1000000000000,)", "elements of type '|S0' are not supported"),
         ("'|S1000000000000'", "(1,)", "but it holds 8"),
         ("[('a', '<f4')]", "(1,)", "structured"),
+        ("'<f4'", &"(".repeat(5000), "structured"),
+        ("'<f4'", &" ".repeat(20_000), "its header claims 20"),
     ];
     for (descr, shape, cause) in cases {
         let error = format!("{:#}", read_raw(descr, "False", shape, &[0; 8]).unwrap_err());

@@ -92,3 +92,22 @@ async fn tokenize_takes_empty_input_and_names_bad_input() {
     let missing = steps::tokenize("absent.json").unwrap_err().to_string();
     assert!(missing.starts_with("absent.json: cannot read a tokenizer"), "{missing}");
 }
+
+#[tokio::test]
+async fn softmax_survives_large_scores_and_masked_ones() {
+    let scores = tensor([2, 2], &[1e4, 1e4, f32::NEG_INFINITY, -1e4]);
+    let probabilities = apply(&steps::softmax(), [scores]).await.unwrap();
+    assert_eq!(probabilities, [tensor([2, 2], &[0.5_f32, 0.5, 0.0, 1.0])]);
+    let error = apply(&steps::softmax(), [Tensor::scalar(1.0_f32)]).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+}
+
+#[tokio::test]
+async fn top_k_puts_ties_in_order_and_nan_last() {
+    let scores = tensor([2, 4], &[1.0, f32::NAN, 3.0, 3.0, -0.0, 0.0, -1.0, 2.0]);
+    let best = apply(&steps::top_k(3), [scores.clone()]).await.unwrap();
+    let values = tensor([2, 3], &[3.0_f32, 3.0, 1.0, 2.0, 0.0, 0.0]);
+    assert_eq!(best, [values, tensor([2, 3], &[2_i64, 3, 0, 3, 0, 1])]);
+    let error = apply(&steps::top_k(5), [scores]).await.unwrap_err();
+    assert!(error.to_string().ends_with("cannot take the best 5 of f32[2, 4]"), "{error}");
+}

@@ -6,6 +6,7 @@ use half::{bf16, f16};
 
 use crate::TensorError;
 use crate::error::Problem;
+use crate::number::{Number, Numeric};
 use crate::storage::Store;
 
 /// A Rust type that a tensor can hold. Byte strings are `Vec<u8>`.
@@ -14,6 +15,13 @@ pub trait Element:
 {
     /// The run-time name of this type.
     const DTYPE: DType;
+
+    /// Its value, unless it is a string.
+    fn to_number(&self) -> Option<Number>;
+
+    /// `number` in this type, if it fits. A float may be rounded to another, but must stay finite. Anything
+    /// else must stay exactly what it is.
+    fn from_number(number: Number) -> Option<Self>;
 }
 
 /// Converts between a typed store and an erased one. Unnameable outside, so it seals [`Element`].
@@ -77,6 +85,16 @@ macro_rules! elements {
         $(
             impl Element for $ty {
                 const DTYPE: DType = DType::$variant;
+
+                #[inline]
+                fn to_number(&self) -> Option<Number> {
+                    Numeric::get(self)
+                }
+
+                #[inline]
+                fn from_number(number: Number) -> Option<Self> {
+                    Numeric::holding(number)
+                }
             }
 
             impl Stored for $ty {

@@ -17,6 +17,7 @@ pub(crate) enum Problem {
     OutOfMemory { dtype: DType, shape: Vec<usize> },
     NoSuchRows { rows: Range<usize>, shape: Vec<usize> },
     NotUtf8 { index: usize, cause: std::str::Utf8Error },
+    Misfit { index: usize, number: String, dtype: DType },
     UnknownType { name: String },
     OnDevice { space: MemorySpace },
     Download { space: MemorySpace, cause: String },
@@ -52,6 +53,9 @@ impl fmt::Display for TensorError {
                 write!(f, "shape {shape:?} has no rows {rows:?}")
             }
             Problem::NotUtf8 { index, cause } => write!(f, "string {index} is not UTF-8: {cause}"),
+            Problem::Misfit { index, number, dtype } => {
+                write!(f, "element {index} is {number}, which {dtype} cannot hold")
+            }
             Problem::UnknownType { name } => {
                 write!(f, "there is no element type {name:?} (types: {})", DType::NAMES.join(", "))
             }

@@ -146,3 +146,24 @@ fn what_does_not_fit_is_neither_pasted_nor_filled_in() {
     assert!(target.fill(&grid()).is_err() && target.fill(&Tensor::scalar(1_i64)).is_err());
     assert_eq!(target.as_slice::<f32>().unwrap(), [0.0; 6]);
 }
+
+#[test]
+fn numbers_convert_only_if_they_fit() {
+    let cases: [(Tensor, DType, Option<Tensor>); 12] = [
+        ([0.1, f64::INFINITY].into(), DType::F32, Some([0.1, f32::INFINITY].into())),
+        ([1e300].into(), DType::F32, None),
+        ([7e4_f32].into(), DType::F16, None),
+        ([-3_i32].into(), DType::I64, Some([-3_i64].into())),
+        ([-1_i64].into(), DType::U8, None),
+        ([u64::MAX].into(), DType::I64, None),
+        ([2.0].into(), DType::I64, Some([2_i64].into())),
+        ([2.5].into(), DType::I64, None),
+        ([f64::NAN].into(), DType::I64, None),
+        ([(1_i64 << 24) + 1].into(), DType::F32, None),
+        ([0_i64, 1].into(), DType::Bool, Some([false, true].into())),
+        ([2_i64].into(), DType::Bool, None),
+    ];
+    for (given, dtype, expected) in cases {
+        assert_eq!(given.cast(dtype).ok(), expected, "{given:?} as {dtype}");
+    }
+}

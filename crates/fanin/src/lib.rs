@@ -26,7 +26,8 @@
 //!
 //! # Features
 //! `test-util` adds the module `fanin::test`, with a mock device, a simulated accelerator and a
-//! conformance suite for devices. `tower` makes a [`Plan`] a `tower::Service`.
+//! conformance suite for devices. `tower` makes a [`Plan`] a `tower::Service`. `metrics`
+//! reports to the recorder of the crate of that name.
 
 #![forbid(unsafe_code)]
 
@@ -40,6 +41,8 @@ mod executor;
 pub mod graph;
 mod input_list;
 pub mod layer;
+pub mod metrics;
+pub mod outline;
 mod outputs;
 mod plan;
 mod program;
@@ -52,12 +55,13 @@ mod signature;
 mod stream;
 #[cfg(feature = "test-util")]
 pub mod test;
+pub mod trace;
 
 pub use async_trait::async_trait;
 pub use fanin_pool as pool;
 pub use fanin_tensor::{
-    BufferPool, BufferStats, DType, DeviceBuffer, Dim, Download, Element, MemorySpace, Spec,
-    Tensor, TensorError, TensorMut, bf16, f16, with_element,
+    BufferPool, BufferStats, DType, DeviceBuffer, Dim, Download, Element, MemorySpace, Number,
+    Spec, Tensor, TensorError, TensorMut, bf16, f16, with_element,
 };
 pub use tokio_util::sync::CancellationToken;
 

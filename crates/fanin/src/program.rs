@@ -73,6 +73,13 @@ impl Program {
         self
     }
 
+    /// Says what it is, for messages and pictures.
+    #[must_use]
+    pub fn with_label(mut self, label: impl Into<Arc<str>>) -> Self {
+        self.label = label.into();
+        self
+    }
+
     /// Makes its node take one call at a time, in the order in which the runs were admitted, as a reader
     /// or a writer of a sequence must. A run that ends first gives up its place.
     #[must_use]

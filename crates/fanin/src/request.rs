@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::graph::{AnyKey, Key, Selector};
+use crate::trace::Trace;
 use crate::{CancellationToken, Data, IfBusy, Priority, RunId, Tensor, TensorMut};
 
 /// What one run is given and asked for. It is checked by [`Plan::run`](crate::Plan::run).
@@ -21,6 +22,7 @@ pub struct Request {
     pub(crate) context: Vec<Data>,
     pub(crate) id: Option<RunId>,
     pub(crate) tokens: Vec<CancellationToken>,
+    pub(crate) traces: Vec<Trace>,
     pub(crate) priority: Option<Priority>,
     pub(crate) if_busy: Option<IfBusy>,
     pub(crate) leaves_on_device: bool,
@@ -119,6 +121,12 @@ impl Request {
     /// Sets what happens if the run cannot start at once. It queues by default.
     pub fn if_busy(mut self, if_busy: IfBusy) -> Self {
         self.if_busy = Some(if_busy);
+        self
+    }
+
+    /// Records the run in `trace`, with the runs that it starts inside.
+    pub fn trace(mut self, trace: &Trace) -> Self {
+        self.traces.push(trace.clone());
         self
     }
 

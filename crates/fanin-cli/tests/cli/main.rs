@@ -3,6 +3,8 @@
 #[cfg(feature = "ort")]
 mod check;
 mod devices;
+mod lines;
 mod partition;
 mod run;
 mod support;
+mod views;

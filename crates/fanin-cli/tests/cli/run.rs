@@ -44,7 +44,7 @@ fn a_failed_load_or_run_exits_1_and_names_the_file_or_tensor() {
         ("add.onnx --input a=absent.npy", "cannot read absent.npy"),
         (
             "add.onnx --inputs a.npz --input b=float.npy",
-            r#"input "b": expected i64[n], got f32[2]"#,
+            r#"float.npy: input "b" is f32, and does not convert: element 1 is 2.5"#,
         ),
         ("add.onnx --inputs a.npz --input b=long.npy", r#"n = 2 as in "a", got i64[3]"#),
         (
@@ -70,7 +70,7 @@ fn a_failed_load_or_run_exits_1_and_names_the_file_or_tensor() {
     let (code, stdout, stderr) =
         folder.fanin("run add.onnx --inputs both.npz --output absent/out.npz");
     assert!(
-        code == 1 && stdout.starts_with("sum: ") && stderr.contains("cannot write absent/out.npz"),
+        code == 1 && stdout.is_empty() && stderr.contains("cannot write absent/out.npz"),
         "{stderr}"
     );
 }
@@ -80,6 +80,9 @@ fn nan_in_an_output_is_a_warning() {
     let folder = Folder::new();
     let model = ModelBuilder::new().input("x", Spec::f32()).operator("Asin", ["x"], "y");
     folder.save("nan.onnx", &model.output("y", Spec::f32()));
+    let (_, stdout, stderr) = folder.fanin("run nan.onnx --input x=a.npy --json");
+    assert_eq!(stdout, "{\"y\":[1.5707964,\"NaN\"]}\n");
+    assert!(stderr.starts_with(r#"note: input "x" is converted from i64 to f32"#), "{stderr}");
     let (code, _, stderr) = folder.fanin("run nan.onnx --input x=float.npy");
     assert!(code == 0 && stderr.contains(r#"output "y" holds NaN in 1 of 2"#), "{stderr}");
 }

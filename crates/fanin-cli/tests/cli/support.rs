@@ -28,7 +28,7 @@ impl Folder {
         let (a, b) = (Tensor::from([1_i64, 5]), Tensor::from([2_i64, 2]));
         npy::write(folder.path("a.npy"), &a).unwrap();
         npy::write(folder.path("b.npy"), &b).unwrap();
-        npy::write(folder.path("float.npy"), &[1.0_f32, 2.0].into()).unwrap();
+        npy::write(folder.path("float.npy"), &[1.0_f32, 2.5].into()).unwrap();
         npy::write(folder.path("long.npy"), &[1_i64; 3].into()).unwrap();
         npy::write(folder.path("huge.npy"), &[1, i64::MAX].into()).unwrap();
         npy::write_archive(folder.path("a.npz"), [("a", &a)]).unwrap();
@@ -36,6 +36,9 @@ impl Folder {
         npy::write_archive(folder.path("answers.npz"), [("a", &a), ("b", &b), ("sum", &a)])
             .unwrap();
         npy::write_archive(folder.path("empty.npz"), []).unwrap();
+        let echo =
+            "format = 1\ninputs.text = { type = 'bytes', shape = ['n'] }\noutputs.echo = 'text'";
+        fs::write(folder.path("echo.toml"), echo).unwrap();
         folder
     }
 

@@ -1,44 +1,97 @@
 //! Pipeline files: devices, inputs, nodes, wiring and outputs in TOML.
 
-mod devices;
-mod format;
+mod node;
+mod read;
+mod registry;
 mod resolve;
+mod settings;
 mod source;
+mod types;
 mod write;
 
+use std::collections::HashMap;
+use std::fmt;
 use std::path::Path;
 
-use anyhow::Context;
-use fanin::{Executor, ExecutorBuilder, Graph, Plan};
+use fanin::{Executor, ExecutorBuilder, Graph, Limits, Plan};
+use registry::Planned;
+pub use registry::Registry;
+pub use settings::Settings;
 use source::Source;
+use tokio::sync::mpsc;
 pub use write::write_partition;
 
 use crate::Engine;
 
-/// A pipeline file that has been read and checked. `docs/pipelines.md` describes the format.
+/// The version of the format that is written. Every earlier one is read too.
+const VERSION: i64 = 1;
+
+/// Reads the pipeline file at `path`, and loads it on an executor of its own.
 ///
 /// ```no_run
 /// # async fn serve() -> anyhow::Result<()> {
-/// let (executor, plan) = fanin_pipeline::Pipeline::read("parts/pipeline.toml")?.load().await?;
+/// let (executor, plan) = fanin_pipeline::load("embed.toml").await?;
 /// # Ok(()) }
 /// ```
-#[derive(Debug)]
+///
+/// # Errors
+/// As [`Pipeline::read`] and [`Pipeline::load`].
+pub async fn load(path: impl AsRef<Path>) -> anyhow::Result<(Executor, Plan)> {
+    Pipeline::read(path).await?.load().await
+}
+
+/// A pipeline file that has been read and checked. `docs/pipelines.md` describes the format.
 pub struct Pipeline {
     source: Source,
-    file: format::File,
     graph: Graph,
+    /// With the offset of each one's table.
+    devices: Vec<(String, usize, Planned)>,
+    places: Places,
+    limits: Limits,
+    static_assignment: Option<bool>,
+    refuse_early: Option<bool>,
+}
+
+/// The offset of each node's table.
+struct Places(HashMap<String, usize>);
+
+impl Places {
+    fn locate(&self, source: &Source, error: fanin::Error) -> anyhow::Error {
+        match error.node().and_then(|node| self.0.get(node)) {
+            Some(&offset) => source.error_at(offset, &error),
+            None => source.whole_error(&error),
+        }
+    }
+}
+
+impl Registry {
+    /// As [`Pipeline::read`], with these steps and kinds of device.
+    ///
+    /// # Errors
+    /// As that.
+    pub async fn read(&self, path: impl AsRef<Path>) -> anyhow::Result<Pipeline> {
+        let (registry, path) = (self.clone(), path.as_ref().to_owned());
+        let (downloads, mut wanted) = mpsc::unbounded_channel();
+        let reading = tokio::task::spawn_blocking(move || {
+            read::pipeline(Source::read(&path)?, &registry, &downloads)
+        });
+        while let Some((name, sender)) = wanted.recv().await {
+            _ = sender.send(crate::locate(name).await);
+        }
+        reading.await?
+    }
 }
 
 impl Pipeline {
-    /// Reads the file at `path`, and the models that it names. This blocks.
+    /// Reads the file at `path`, and the models and tokenizers that it names.
     ///
     /// # Errors
     /// If any of them cannot be read or they do not fit together. The error names the file and line.
-    pub fn read(path: impl AsRef<Path>) -> anyhow::Result<Self> {
-        let source = Source::read(path.as_ref())?;
-        let file = format::parse(&source)?;
-        let graph = resolve::graph(&source, &file)?;
-        Ok(Self { source, file, graph })
+    ///
+    /// # Cancel safety
+    /// Dropping the future stops a download.
+    pub async fn read(path: impl AsRef<Path>) -> anyhow::Result<Self> {
+        Registry::new().read(path).await
     }
 
     /// The graph that it describes.
@@ -46,40 +99,72 @@ impl Pipeline {
         &self.graph
     }
 
-    /// Runs its models on `engine`, whatever the file says.
+    /// The limits that it sets on its plan.
+    pub fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    /// The name of each device, and its engine if it is one.
+    pub fn devices(&self) -> impl Iterator<Item = (&str, Option<Engine>)> {
+        self.devices.iter().map(|(name, _, planned)| match planned {
+            Planned::Engine(engine, _) => (name.as_str(), Some(*engine)),
+            Planned::Replicas(_) => (name.as_str(), None),
+        })
+    }
+
+    /// Puts `engine` in the place of every engine that the file names.
     #[must_use]
     pub fn with_engine(mut self, engine: Engine) -> Self {
-        self.file.devices.values_mut().for_each(|device| device.get_mut().set_engine(engine));
+        for (.., planned) in &mut self.devices {
+            if let Planned::Engine(own, _) = planned {
+                *own = engine;
+            }
+        }
         self
     }
 
-    /// Adds its devices to an executor that has options or devices of its own.
+    /// Adds its devices and options to an executor that has others too.
     ///
     /// # Errors
-    /// If a device's kind is not built in to this program, or has no such option.
+    /// If an engine is not built in to this program.
     pub fn add_devices(&self, builder: ExecutorBuilder) -> anyhow::Result<ExecutorBuilder> {
-        let builder = self
-            .file
-            .static_assignment
-            .into_iter()
-            .fold(builder, ExecutorBuilder::static_assignment);
-        self.file.devices.iter().try_fold(builder, |builder, (name, device)| {
-            let added = device.get_ref().add_to(builder, name, self.source.folder());
-            added.map_err(|cause| {
-                self.source.error(device, format_args!("device {name:?}: {cause}"))
-            })
+        let builder =
+            self.static_assignment.into_iter().fold(builder, ExecutorBuilder::static_assignment);
+        let builder = self.refuse_early.into_iter().fold(builder, ExecutorBuilder::refuse_early);
+        self.devices.iter().try_fold(builder, |builder, (name, offset, planned)| match planned {
+            Planned::Replicas(all) => {
+                Ok(all.iter().fold(builder, |it, one| it.device(&**name, one.clone())))
+            }
+            Planned::Engine(engine, options) => {
+                (engine.add_with(builder, name, options)).map_err(|cause| {
+                    self.source.error_at(*offset, format_args!("device {name:?}: {cause}"))
+                })
+            }
         })
     }
 
     /// Builds an executor with its devices, and loads its graph there.
     ///
     /// # Errors
-    /// As [`Pipeline::add_devices`], or if a device cannot load its model.
+    /// As [`Pipeline::add_devices`], or if a device cannot load its node.
     pub async fn load(&self) -> anyhow::Result<(Executor, Plan)> {
-        let built = self.add_devices(Executor::builder())?.build();
-        let executor = built.map_err(|cause| self.source.whole_error(cause))?;
-        let plan = executor.load(&self.graph).await;
-        let plan = plan.with_context(|| self.source.path.display().to_string())?;
+        self.load_with(Executor::builder()).await
+    }
+
+    /// As [`Pipeline::load`], with more options for the executor.
+    ///
+    /// # Errors
+    /// As that.
+    pub async fn load_with(&self, builder: ExecutorBuilder) -> anyhow::Result<(Executor, Plan)> {
+        let locate = |error| self.places.locate(&self.source, error);
+        let executor = self.add_devices(builder)?.build().map_err(locate)?;
+        let plan = executor.load_with(&self.graph, self.limits).await.map_err(locate)?;
         Ok((executor, plan))
+    }
+}
+
+impl fmt::Debug for Pipeline {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Pipeline").field(&self.source.path).finish()
     }
 }

@@ -2,42 +2,13 @@
 
 use std::collections::HashMap;
 
-use fanin::{Graph, GraphBuilder, Port, Spec, Value};
-use fanin_onnx::Model;
+use fanin::graph::NodeBuilder;
+use fanin::{GraphBuilder, Port, Program, Signature, Spec, Value};
 use indexmap::IndexMap;
-use toml::Spanned;
 
-use super::format::{File, Node};
+use super::node::{Node, Reference};
 use super::source::{Source, unknown};
-
-pub(super) fn graph(source: &Source, file: &File) -> anyhow::Result<Graph> {
-    let stem = source.path.file_stem().unwrap_or_default().to_string_lossy();
-    let mut graph = Graph::builder(file.name.as_deref().unwrap_or(&stem));
-    let mut resolver = Resolver {
-        source,
-        file,
-        models: Vec::new(),
-        origins: IndexMap::new(),
-        values: HashMap::new(),
-    };
-
-    for (index, (name, input)) in file.inputs.iter().enumerate() {
-        let spec = input
-            .get_ref()
-            .spec()
-            .map_err(|cause| source.error(input, format_args!("input {name:?}: {cause}")))?;
-        resolver.values.insert(Origin::Input(index), graph.input(name.as_str(), spec.clone()));
-        resolver.origins.insert(name.clone(), (Origin::Input(index), spec));
-    }
-    file.nodes.iter().try_for_each(|(name, node)| resolver.read_node(name, node))?;
-    for index in resolver.order()? {
-        resolver.add_node(&mut graph, index)?;
-    }
-    for (name, reference) in &file.outputs {
-        graph.output(name.as_str(), resolver.values[&resolver.find(reference)?.0]);
-    }
-    graph.build().map_err(|cause| source.whole_error(cause))
-}
+use super::{Settings, types};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Origin {
@@ -45,11 +16,10 @@ enum Origin {
     Output { node: usize, port: usize },
 }
 
-struct Resolver<'a> {
+pub(super) struct Resolver<'a> {
     source: &'a Source,
-    file: &'a File,
-    /// One for each node.
-    models: Vec<Model>,
+    nodes: &'a [Node<'a>],
+    pub(super) graph: GraphBuilder,
     origins: IndexMap<String, (Origin, Spec)>,
     values: HashMap<Origin, Value>,
 }
@@ -58,57 +28,103 @@ fn spec(port: &Port) -> Spec {
     port.ty().spec().cloned().unwrap_or_default()
 }
 
-impl Resolver<'_> {
-    fn read_node(&mut self, name: &str, node: &Spanned<Node>) -> anyhow::Result<()> {
-        let Node { model: path, device, copies, .. } = node.get_ref();
-        let devices = || self.file.devices.keys().map(String::as_str);
-        if let Some(wrong) =
-            device.get_ref().as_slice().iter().find(|&own| !self.file.devices.contains_key(own))
-        {
-            return Err(self.source.error(device, unknown("device", wrong, devices())));
-        }
-        if device.get_ref().as_slice().is_empty() {
-            return Err(self.source.error(device, format_args!("node {name:?} has no device")));
-        }
-        if copies.is_some_and(|copies| !(1..=1024).contains(&copies)) {
-            return Err(self.source.error(node, "`copies` must be from 1 to 1024"));
-        }
-        let model = Model::read(self.source.folder().join(path.get_ref()));
-        let model = model.map_err(|cause| self.source.error(path, cause))?;
+impl<'a> Node<'a> {
+    fn signature(&self) -> Option<&Signature> {
+        self.program.as_ref().and_then(Program::signature)
+    }
 
-        let outputs = model.signature().outputs();
-        let named =
-            outputs.iter().enumerate().map(|(port, own)| (format!("{name}.{}", own.name()), port));
-        // A node's only output also goes by the node's name, unless an input has that.
-        let alone =
-            (outputs.len() == 1 && !self.origins.contains_key(name)).then(|| (name.to_owned(), 0));
-        for (value, port) in named.chain(alone) {
-            let origin = Origin::Output { node: self.models.len(), port };
-            if self.origins.insert(value.clone(), (origin, spec(&outputs[port]))).is_some() {
-                return Err(self
-                    .source
-                    .error(node, format_args!("two values are named {value:?}")));
+    /// None for an only output without a name.
+    fn ports(&self) -> Vec<(&str, Spec)> {
+        match self.signature() {
+            Some(signature) => {
+                signature.outputs().iter().map(|port| (port.name(), spec(port))).collect()
             }
+            None => self.outputs.iter().map(|name| (name.as_str(), Spec::any())).collect(),
         }
-        self.models.push(model);
+    }
+}
+
+impl<'a> Resolver<'a> {
+    pub(super) fn new(source: &'a Source, nodes: &'a [Node<'a>], graph: GraphBuilder) -> Self {
+        Self { source, nodes, graph, origins: IndexMap::new(), values: HashMap::new() }
+    }
+
+    pub(super) fn add_input(&mut self, name: &str, mut table: Settings<'_>) -> anyhow::Result<()> {
+        let is_optional = table.get("optional")?.unwrap_or(false);
+        let (origin, spec) = (Origin::Input(self.origins.len()), types::spec(&mut table)?);
+        let declare = if is_optional { GraphBuilder::optional_input } else { GraphBuilder::input };
+        self.values.insert(origin, declare(&mut self.graph, name, spec.clone()));
+        self.origins.insert(name.into(), (origin, spec));
         Ok(())
     }
 
-    fn find(&self, reference: &Spanned<String>) -> anyhow::Result<&(Origin, Spec)> {
-        let (name, known) = (reference.get_ref(), self.origins.keys().map(String::as_str));
-        self.origins
-            .get(name)
-            .ok_or_else(|| self.source.error(reference, unknown("value", name, known)))
+    pub(super) fn add_nodes(&mut self) -> anyhow::Result<()> {
+        (0..self.nodes.len()).try_for_each(|index| self.name_outputs(index))?;
+        self.order()?.into_iter().try_for_each(|index| self.add_node(index))
+    }
+
+    pub(super) fn add_output(&mut self, name: &str, reference: &Reference) -> anyhow::Result<()> {
+        let origin = self.find(reference)?.0;
+        // In the graph, a node's own name is a value's only if that has no other.
+        let is_alias = |node: &Node<'_>| node.name == name && !node.ports().is_empty();
+        let is_taken = self.origins.get(name).is_some_and(|&(other, _)| match other {
+            Origin::Output { node, .. } if is_alias(&self.nodes[node]) => false,
+            _ => other != origin,
+        });
+        if is_taken || name.is_empty() {
+            let message = format_args!("output {name:?} needs a name that no other value has");
+            return Err(self.source.error(reference, message));
+        }
+        self.graph.output(name, self.values[&origin]);
+        Ok(())
+    }
+
+    fn name_outputs(&mut self, index: usize) -> anyhow::Result<()> {
+        let node = &self.nodes[index];
+        let ports = node.ports();
+        let named =
+            ports.iter().map(|(port, spec)| (format!("{}.{port}", node.name), spec.clone()));
+        // A node's only output also goes by the node's name, unless an input has that.
+        let alone = match ports.as_slice() {
+            [] if node.signature().is_none() => Some(Spec::any()),
+            [(_, spec)] if !self.origins.contains_key(node.name) => Some(spec.clone()),
+            _ => None,
+        };
+        let alone = alone.map(|spec| (0, (node.name.to_owned(), spec)));
+        for (port, (value, spec)) in named.enumerate().chain(alone) {
+            if self
+                .origins
+                .insert(value.clone(), (Origin::Output { node: index, port }, spec))
+                .is_some()
+            {
+                return Err(node.table.error(format_args!("two values are named {value:?}")));
+            }
+        }
+        Ok(())
+    }
+
+    fn find(&self, reference: &Reference) -> anyhow::Result<&(Origin, Spec)> {
+        let (name, known) = (reference.get_ref(), || self.origins.keys().map(String::as_str));
+        self.origins.get(name).ok_or_else(|| {
+            let prefix = format!("{name}.");
+            let message = match known().filter(|own| own.starts_with(&prefix)).collect::<Vec<_>>() {
+                several if several.len() > 1 => {
+                    format!("node {name:?} has several outputs: {several:?}")
+                }
+                _ => unknown("value", name, known()),
+            };
+            self.source.error(reference, message)
+        })
     }
 
     /// The nodes, each after those that it reads.
     fn order(&self) -> anyhow::Result<Vec<usize>> {
-        let nodes = &self.file.nodes;
+        let nodes = self.nodes;
         let (mut order, mut is_placed) = (Vec::new(), vec![false; nodes.len()]);
-        // The nodes being visited, each with the inputs that are left to follow.
+        // The nodes being visited, each with the references that are left to follow.
         let mut path = IndexMap::new();
         for root in 0..nodes.len() {
-            path.extend((!is_placed[root]).then(|| (root, nodes[root].get_ref().inputs.values())));
+            path.extend((!is_placed[root]).then(|| (root, nodes[root].references())));
             while let Some((&node, references)) = path.last_mut() {
                 let Some(reference) = references.next() else {
                     is_placed[node] = true;
@@ -119,51 +135,96 @@ impl Resolver<'_> {
                 if let Some(start) = path.get_index_of(&parent) {
                     let cycle = path.keys().skip(start).chain([&parent]);
                     let names: Vec<_> =
-                        cycle.map(|&node| format!("{:?}", nodes.keys()[node])).collect();
+                        cycle.map(|&node| format!("{:?}", nodes[node].name)).collect();
                     let message = format_args!("the nodes form a cycle: {}", names.join(" reads "));
                     return Err(self.source.error(reference, message));
                 }
-                path.extend(
-                    (!is_placed[parent]).then(|| (parent, nodes[parent].get_ref().inputs.values())),
-                );
+                path.extend((!is_placed[parent]).then(|| (parent, nodes[parent].references())));
             }
         }
         Ok(order)
     }
 
-    fn add_node(&mut self, graph: &mut GraphBuilder, index: usize) -> anyhow::Result<()> {
-        let (name, table) = (&self.file.nodes.keys()[index], &self.file.nodes[index]);
-        let (node, model) = (table.get_ref(), &self.models[index]);
-        let ports = model.signature().inputs();
-        if let Some((port, reference)) =
-            node.inputs.iter().find(|(port, _)| ports.iter().all(|own| own.name() != *port))
-        {
-            let problem = unknown("input", port, ports.iter().map(Port::name));
-            return Err(self.source.error(reference, format_args!("node {name:?}: {problem}")));
-        }
-        let wire = |port: &Port| {
-            let place = format!("node {name:?}: input {:?}", port.name());
-            let reference = node.inputs.get(port.name());
-            let reference = reference
-                .ok_or_else(|| self.source.error(table, format_args!("{place} is not wired")))?;
-            let ((origin, given), expected) = (self.find(reference)?, spec(port));
-            if !expected.overlaps(given) {
-                let message = format_args!(
-                    "{place}: expected {expected}, but {:?} is {given}",
-                    reference.get_ref()
-                );
-                return Err(self.source.error(reference, message));
+    fn add_node(&mut self, index: usize) -> anyhow::Result<()> {
+        let node = &self.nodes[index];
+        let inputs = self.inputs(node)?;
+        let outputs = match &node.program {
+            None => vec![self.graph.first_present(node.name, inputs.into_iter().map(|it| it.1))],
+            Some(program) => {
+                let condition = |(value, is): &(_, bool)| {
+                    Ok((self.value(node, "condition", value, &Spec::bool())?, *is))
+                };
+                let conditions =
+                    node.conditions.iter().map(condition).collect::<anyhow::Result<Vec<_>>>()?;
+                let after = node.after.iter().map(|value| Ok(self.values[&self.find(value)?.0]));
+                let after = after.collect::<anyhow::Result<Vec<_>>>()?;
+
+                let built = node.configure(self.graph.node(node.name, program.clone()));
+                let built = after.into_iter().fold(built, NodeBuilder::after);
+                let built = conditions.into_iter().fold(built, |it, (value, is)| {
+                    if is { it.when(value) } else { it.unless(value) }
+                });
+                let built = inputs.into_iter().fold(built, |it, (port, value)| match port {
+                    Some(port) => it.named_input(port, value),
+                    None => it.input(value),
+                });
+                match node.ports() {
+                    ports if ports.is_empty() && node.signature().is_none() => vec![built.output()],
+                    ports => built.output_list(ports.into_iter().map(|(port, _)| port)),
+                }
             }
-            Ok(self.values[origin])
         };
-        let inputs = ports.iter().map(wire).collect::<anyhow::Result<Vec<_>>>()?;
-        let outputs = graph
-            .node(name.as_str(), model.program())
-            .on_any(node.device.get_ref().as_slice().iter().map(String::as_str))
-            .copies(node.copies.unwrap_or(1))
-            .inputs(inputs)
-            .output_list(model.signature().outputs().iter().map(Port::name));
         self.values.extend((0..).map(|port| Origin::Output { node: index, port }).zip(outputs));
         Ok(())
+    }
+
+    /// Checked against the node's signature, if it has one.
+    fn inputs(&self, node: &'a Node<'a>) -> anyhow::Result<Vec<(Option<&'a str>, Value)>> {
+        let ports = node.signature().map(Signature::inputs);
+        let wire = |(index, (name, reference)): (usize, &'a (Option<String>, Reference))| {
+            let Some(ports) = ports else {
+                return Ok((name.as_deref(), self.values[&self.find(reference)?.0]));
+            };
+            let port = name
+                .as_ref()
+                .map_or(ports.get(index), |name| ports.iter().find(|it| it.name() == name));
+            let port = port.ok_or_else(|| {
+                let problem = match name {
+                    Some(name) => unknown("input", name, ports.iter().map(Port::name)),
+                    None => format!("it has only {} inputs", ports.len()),
+                };
+                self.source.error(reference, format_args!("node {:?}: {problem}", node.name))
+            })?;
+            let role = format!("input {:?}", port.name());
+            Ok((Some(port.name()), self.value(node, &role, reference, &spec(port))?))
+        };
+        let wired = node.inputs.iter().enumerate().map(wire).collect::<anyhow::Result<Vec<_>>>()?;
+        let is_left = |port: &&Port| {
+            !port.is_optional() && wired.iter().all(|(name, _)| *name != Some(port.name()))
+        };
+        match ports.into_iter().flatten().find(is_left) {
+            Some(port) => {
+                Err(node.table.error(format_args!("input {:?} is not wired", port.name())))
+            }
+            None => Ok(wired),
+        }
+    }
+
+    fn value(
+        &self,
+        node: &Node<'_>,
+        role: &str,
+        reference: &Reference,
+        expected: &Spec,
+    ) -> anyhow::Result<Value> {
+        let (origin, given) = self.find(reference)?;
+        if !expected.overlaps(given) {
+            let (node, value) = (node.name, reference.get_ref());
+            let message = format_args!(
+                "node {node:?}: {role}: expected {expected}, but {value:?} is {given}"
+            );
+            return Err(self.source.error(reference, message));
+        }
+        Ok(self.values[origin])
     }
 }

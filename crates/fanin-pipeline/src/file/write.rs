@@ -5,13 +5,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use fanin::Port;
 use fanin_onnx::Partition;
 use indexmap::IndexMap;
+use serde::Serialize;
 use tempfile::TempDir;
-use toml::Spanned;
 
-use super::devices::Device;
-use super::format::{File, Input, Names, Node, VERSION};
+use super::VERSION;
+use super::types::Written;
 use crate::Engine;
 
 /// Starts the pipeline file. The names of the parts' files follow on the same line.
@@ -73,53 +74,66 @@ fn draft(
     Ok((draft, names))
 }
 
-fn describe(partition: &Partition, devices: &[(&str, Engine)]) -> anyhow::Result<File> {
-    fn unplaced<T>(value: T) -> Spanned<T> {
-        Spanned::new(0..0, value)
-    }
-    let (whole, mut nodes) = (partition.model(), IndexMap::new());
+#[derive(Serialize)]
+struct File<'a> {
+    format: i64,
+    name: Option<String>,
+    devices: IndexMap<&'a str, Device>,
+    inputs: IndexMap<&'a str, Written>,
+    nodes: IndexMap<&'a str, Node<'a>>,
+    outputs: IndexMap<&'a str, String>,
+}
+
+#[derive(Serialize)]
+struct Device {
+    kind: String,
+}
+
+#[derive(Serialize)]
+struct Node<'a> {
+    model: String,
+    device: toml::Value,
+    inputs: IndexMap<&'a str, String>,
+}
+
+fn describe<'a>(partition: &'a Partition, engines: &[(&str, Engine)]) -> anyhow::Result<File<'a>> {
+    let (whole, mut devices, mut nodes) = (partition.model(), IndexMap::new(), IndexMap::new());
     let inputs = whole.signature().inputs();
     let mut values: HashMap<_, _> =
         inputs.iter().map(|port| (port.name(), port.name().to_owned())).collect();
-    let mut used = IndexMap::new();
+    let wire = |ports: &'a [Port], values: &HashMap<&str, String>| {
+        ports.iter().map(|port| (port.name(), values[port.name()].clone())).collect()
+    };
     for part in partition.parts() {
         for name in &part.devices {
-            let found = devices.iter().find(|(known, _)| known == name);
+            let found = engines.iter().find(|(known, _)| known == name);
             let (_, engine) =
                 found.with_context(|| format!("no engine is given for device {name:?}"))?;
-            used.insert(name.clone(), unplaced(Device::new(*engine)));
+            devices.insert(name.as_str(), Device { kind: engine.to_string() });
         }
         let device = match part.devices.as_slice() {
             [] => bail!("the parts are on no device; place them with `Partition::on`"),
-            [only] => Names::One(only.clone()),
-            several => Names::Many(several.into()),
+            [only] => only.as_str().into(),
+            several => several.to_vec().into(),
         };
-        let signature = part.model.signature();
-        let wires = signature
-            .inputs()
-            .iter()
-            .map(|port| (port.name().into(), unplaced(values[port.name()].clone())));
-        let (model, inputs) = (unplaced(format!("{}.onnx", part.name)), wires.collect());
+        let (model, signature) = (format!("{}.onnx", part.name), part.model.signature());
         nodes.insert(
-            part.name.clone(),
-            unplaced(Node { model, device: unplaced(device), copies: None, inputs }),
+            part.name.as_str(),
+            Node { model, device, inputs: wire(signature.inputs(), &values) },
         );
         for port in signature.outputs() {
             values.entry(port.name()).or_insert_with(|| format!("{}.{}", part.name, port.name()));
         }
     }
-    let input =
-        |port: &fanin::Port| Some((port.name().into(), unplaced(Input::new(port.ty().spec()?))));
-    let outputs = whole.signature().outputs().iter();
     Ok(File {
         format: VERSION,
         name: whole.path().file_stem().map(|stem| stem.to_string_lossy().into()),
-        static_assignment: None,
-        devices: used,
-        inputs: inputs.iter().filter_map(input).collect(),
-        nodes,
-        outputs: outputs
-            .map(|port| (port.name().into(), unplaced(values[port.name()].clone())))
+        devices,
+        inputs: inputs
+            .iter()
+            .filter_map(|port| Some((port.name(), port.ty().spec()?.into())))
             .collect(),
+        nodes,
+        outputs: wire(whole.signature().outputs(), &values),
     })
 }

@@ -1,17 +1,15 @@
-use std::io::{self, Read};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::io::{self, Read, Take};
 
-use anyhow::{Context, anyhow, bail, ensure};
+use anyhow::{Context, bail, ensure};
 use fanin::{Element, Tensor, f16};
 use npyz::{DType, Deserialize, NpyFile, Order, TypeChar};
 
-const OVERFLOW: &str = "the size of its shape overflows";
+use super::header::{self, OVERFLOW};
 
-pub(super) fn array(reader: impl Read) -> anyhow::Result<Tensor> {
-    // npyz multiplies the extents unchecked, which panics in a debug build.
-    let file = catch_unwind(AssertUnwindSafe(|| NpyFile::new(reader)))
-        .map_err(|_| anyhow!(OVERFLOW))?
-        .context("it has no valid header")?;
+/// `size` is that of the whole file, as far as it is known.
+pub(super) fn array(mut reader: impl Read, size: u64) -> anyhow::Result<Tensor> {
+    let (header, length) = header::read(&mut reader)?;
+    let file = NpyFile::with_header(header, reader.take(size.saturating_sub(length)));
     let DType::Plain(dtype) = file.dtype() else { bail!("structured arrays are not supported") };
     match (dtype.type_char(), dtype.size_field()) {
         (TypeChar::Bool, 1) => numbers::<bool>(file),
@@ -33,12 +31,12 @@ pub(super) fn array(reader: impl Read) -> anyhow::Result<Tensor> {
     }
 }
 
-fn numbers<T: Deserialize + Element>(file: NpyFile<impl Read>) -> anyhow::Result<Tensor> {
+fn numbers<T: Deserialize + Element>(file: NpyFile<Take<impl Read>>) -> anyhow::Result<Tensor> {
     elements(file, |number: T| number)
 }
 
 fn elements<Stored: Deserialize, T: Element>(
-    file: NpyFile<impl Read>,
+    file: NpyFile<Take<impl Read>>,
     convert: impl Fn(Stored) -> T,
 ) -> anyhow::Result<Tensor> {
     let header = file.header().clone();
@@ -50,9 +48,12 @@ fn elements<Stored: Deserialize, T: Element>(
         .try_fold(1_usize, |bytes, &factor| bytes.checked_mul(factor))
         .context(OVERFLOW)?;
 
-    // Grown as bytes arrive, so that a header cannot claim memory that the file does not back.
-    let mut data = Vec::new();
-    let held = file.into_inner().take(promised as u64).read_to_end(&mut data)?;
+    // Also grown only as bytes arrive, since a pipe has no size and an archive may lie about it.
+    let (mut data, reader) = (Vec::new(), file.into_inner());
+    let held = match usize::try_from(reader.limit()) {
+        Ok(left) if left < promised => left,
+        _ => reader.take(promised as u64).read_to_end(&mut data)?,
+    };
     ensure!(held == promised, "shape {shape:?} needs {promised} bytes, but it holds {held}");
 
     let order = header.order();

@@ -5,6 +5,7 @@
 
 mod decode;
 mod encode;
+mod header;
 mod rows;
 
 use std::collections::HashSet;
@@ -19,13 +20,19 @@ use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 pub use rows::RowWriter;
 
+use crate::Draft;
+
 /// Reads a `.npy` file.
 ///
 /// # Errors
 /// If it cannot be read or holds no array that a tensor can be. The error names the file.
 pub fn read(path: impl AsRef<Path>) -> anyhow::Result<Tensor> {
     let path = path.as_ref();
-    let read = || decode::array(BufReader::new(File::open(path)?));
+    let read = || {
+        let file = File::open(path)?;
+        let size = Some(file.metadata()?).filter(|it| it.is_file()).map_or(u64::MAX, |it| it.len());
+        decode::array(BufReader::new(file), size)
+    };
     read().with_context(|| format!("cannot read {} as a .npy file", path.display()))
 }
 
@@ -42,8 +49,8 @@ pub fn read_archive(path: impl AsRef<Path>) -> anyhow::Result<Vec<(String, Tenso
             let entry = archive.by_index(index)?;
             let name = entry.name()?;
             let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
-            let array =
-                checked_array(BufReader::new(entry)).with_context(|| format!("array {name:?}"))?;
+            let array = checked_array(entry.size(), BufReader::new(entry))
+                .with_context(|| format!("array {name:?}"))?;
             arrays.push((name, array));
         }
         anyhow::Ok(arrays)
@@ -52,8 +59,8 @@ pub fn read_archive(path: impl AsRef<Path>) -> anyhow::Result<Vec<(String, Tenso
 }
 
 /// An entry's checksum is compared only when it is read to its end.
-fn checked_array(mut entry: impl io::Read) -> anyhow::Result<Tensor> {
-    let array = decode::array(&mut entry)?;
+fn checked_array(size: u64, mut entry: impl io::Read) -> anyhow::Result<Tensor> {
+    let array = decode::array(&mut entry, size)?;
     io::copy(&mut entry, &mut io::sink())?;
     Ok(array)
 }
@@ -63,7 +70,7 @@ fn checked_array(mut entry: impl io::Read) -> anyhow::Result<Tensor> {
 /// # Errors
 /// If the file cannot be written, or NumPy cannot hold the tensor.
 pub fn write(path: impl AsRef<Path>, tensor: &Tensor) -> anyhow::Result<()> {
-    replace(path.as_ref(), |file| encode::array(file, tensor)).map(drop)
+    Draft::create(path)?.finish(|file| encode::array(file, tensor)).map(drop)
 }
 
 /// Writes a `.npz` archive with one array for each name. It appears whole or not at all.
@@ -74,39 +81,20 @@ pub fn write_archive<'a>(
     path: impl AsRef<Path>,
     arrays: impl IntoIterator<Item = (&'a str, &'a Tensor)>,
 ) -> anyhow::Result<()> {
-    replace(path.as_ref(), |file| {
-        let options = SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
-        let mut archive = ZipWriter::new(file);
-        let mut names = HashSet::new();
-        for (name, tensor) in arrays {
-            ensure!(names.insert(name), "two arrays are named {name:?}");
-            ensure!(!name.contains('\0'), "NumPy would cut the name {name:?} short");
-            archive.start_file(format!("{name}.npy"), options.large_file(true))?;
-            encode::array(&mut archive, tensor).with_context(|| format!("array {name:?}"))?;
-        }
-        archive.finish()?;
-        Ok(())
-    })
-    .map(drop)
-}
-
-/// Writes beside `path`, then renames.
-fn replace(
-    path: &Path,
-    fill: impl FnOnce(&mut File) -> anyhow::Result<()>,
-) -> anyhow::Result<File> {
-    let write = || {
-        // The rename must replace the file that a link points to, and never a device or a pipe.
-        let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-        ensure!(target.is_file() || !target.exists(), "it is not a regular file");
-        let folder = target.parent().context("it is not a regular file")?;
-        let mut draft =
-            tempfile::Builder::new().make_in(folder, |draft| File::create_new(draft))?;
-        if let Ok(old) = target.metadata() {
-            draft.as_file().set_permissions(old.permissions())?;
-        }
-        fill(draft.as_file_mut())?;
-        Ok(draft.persist(target)?)
-    };
-    write().with_context(|| format!("cannot write {}", path.display()))
+    Draft::create(path)?
+        .finish(|file| {
+            let options =
+                SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
+            let mut archive = ZipWriter::new(file);
+            let mut names = HashSet::new();
+            for (name, tensor) in arrays {
+                ensure!(names.insert(name), "two arrays are named {name:?}");
+                ensure!(!name.contains('\0'), "NumPy would cut the name {name:?} short");
+                archive.start_file(format!("{name}.npy"), options.large_file(true))?;
+                encode::array(&mut archive, tensor).with_context(|| format!("array {name:?}"))?;
+            }
+            archive.finish()?;
+            Ok(())
+        })
+        .map(drop)
 }

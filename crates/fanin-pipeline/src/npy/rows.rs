@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use fanin::{DType, Spec, Tensor, TensorMut};
 use npyz::NpyFile;
 
-use super::{encode, replace};
+use super::encode;
 
 /// Writes a `.npy` file of any length, some rows at a time. After each [`RowWriter::append`] the
 /// file is a valid array of the rows so far, so it needs no closing and survives a killed process.
@@ -43,7 +43,7 @@ impl RowWriter {
         let descr = encoded(&TensorMut::zeros(dtype, [0])?.freeze())?.0;
         let layout = Layout { dtype, descr, row_shape: row_shape.as_ref().to_vec() };
         let header = layout.header(0)?;
-        let file = replace(&path, |file| Ok(file.write_all(&header)?))?;
+        let file = crate::Draft::create(&path)?.finish(|file| Ok(file.write_all(&header)?))?;
         Ok(Self { file, path, layout, rows: 0, end: header.len() as u64 })
     }
 

@@ -2,9 +2,22 @@
 //! so small that waking one would take longer.
 
 mod pooling;
+mod ranking;
 #[cfg(feature = "tokenizers")]
 mod tokenize;
 
+use fanin::{Error, ErrorKind};
 pub use pooling::{mean_pool, normalize};
+pub use ranking::{softmax, top_k};
 #[cfg(feature = "tokenizers")]
 pub use tokenize::tokenize;
+
+fn last_axis(input: &str, shape: &[usize]) -> Result<usize, Error> {
+    let scalar = || {
+        Error::new(
+            ErrorKind::InvalidInput,
+            format!("input {input:?}: expected vectors, got a scalar"),
+        )
+    };
+    shape.last().copied().ok_or_else(scalar)
+}

@@ -1,6 +1,5 @@
 //! From a vector for each token to one of unit length for each text.
 
-use anyhow::Context;
 use fanin::{Call, DType, Program, Signature, Spec};
 
 /// Elements that either step goes through in some tens of microseconds.
@@ -31,7 +30,7 @@ pub fn mean_pool() -> Program {
         }
         Ok(means)
     };
-    Program::blocking(mean_pool).with_signature(signature).inline_below(FEW)
+    Program::blocking(mean_pool).with_label("mean-pool").with_signature(signature).inline_below(FEW)
 }
 
 /// Scales each vector along the last axis of `vectors: f32[..]` to unit length, in place where it
@@ -40,10 +39,7 @@ pub fn normalize() -> Program {
     let signature = Signature::new().input("vectors", Spec::f32()).output("unit", Spec::f32());
     let normalize = |call: &mut Call| {
         let mut vectors = call.take_input(0)?.into_mut()?;
-        let width = *vectors
-            .shape()
-            .last()
-            .context(r#"input "vectors": expected vectors, got a scalar"#)?;
+        let width = super::last_axis("vectors", vectors.shape())?;
         for vector in vectors.as_mut_slice::<f32>()?.chunks_mut(width.max(1)) {
             // In f64, where the square of no f32 overflows or vanishes.
             let length = vector.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
@@ -53,5 +49,5 @@ pub fn normalize() -> Program {
         }
         Ok(vectors)
     };
-    Program::blocking(normalize).with_signature(signature).inline_below(FEW)
+    Program::blocking(normalize).with_label("normalize").with_signature(signature).inline_below(FEW)
 }

@@ -29,7 +29,7 @@ pub fn tokenize(path: impl AsRef<Path>) -> anyhow::Result<Program> {
         .output("attention_mask", tokens())
         .output("token_type_ids", tokens());
     let program = Program::blocking(move |call| encode(&tokenizer, &padding, call));
-    Ok(program.with_signature(signature).inline_below(SHORT_TEXT))
+    Ok(program.with_label("tokenize").with_signature(signature).inline_below(SHORT_TEXT))
 }
 
 fn encode(

@@ -11,10 +11,11 @@ use fanin_pool::Pool;
 
 use self::derive::Layered;
 use crate::device::SlotShare;
-use crate::engine::{Lease, Mailbox};
+use crate::engine::{Lease, Mailbox, Span};
 use crate::error::error;
 use crate::graph::NodeId;
 use crate::input_list::InputList;
+use crate::trace::Phase;
 use crate::{DType, Data, Error, Result, Tensor, TensorMut, Type};
 
 /// One node's work for one run: its inputs, and its view of the run.
@@ -55,6 +56,10 @@ impl Call {
 
     pub(crate) fn lease(&self) -> &Lease {
         &self.claim.lease
+    }
+
+    pub(crate) fn node_id(&self) -> NodeId {
+        self.claim.node
     }
 
     pub(crate) fn inputs_mut(&mut self) -> &mut InputList {
@@ -188,6 +193,17 @@ impl Call {
     pub fn pool(&self) -> Result<&Pool> {
         let pool = self.claim.lease.plan.executor.compute_pool();
         pool.map_err(|cause| error!(KernelFailed, "cannot start the compute pool: {cause}"))
+    }
+
+    /// Marks the time until the result is dropped in the run's [traces](crate::trace), from any thread. It
+    /// costs next to nothing if there are none.
+    pub fn trace(&self, name: &str) -> Span {
+        Span::named(self, Phase::Custom, name)
+    }
+
+    /// As [`Call::trace`], for a device's own copy, which then does not count as computing.
+    pub fn trace_copy(&self, name: &str) -> Span {
+        Span::named(self, Phase::Copy, name)
     }
 
     /// The name of the node.

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 use super::bookings::Booking;
 use super::{Attached, Desk, Foresight, Size};
 use crate::admission::Pass;
+use crate::engine::Span;
 use crate::{IfBusy, Priority};
 
 /// One call's claim on a device, from the moment that the device is chosen.
@@ -24,6 +25,7 @@ pub(crate) struct Slot {
     has_succeeded: bool,
     /// Keeps the next call of a node that goes in order out until this one has really ended.
     pub(crate) turn: Option<Arc<OwnedMutexGuard<()>>>,
+    pub(crate) span: Span,
 }
 
 impl Slot {
@@ -41,6 +43,7 @@ impl Slot {
             stopwatch: None,
             has_succeeded: false,
             turn: None,
+            span: Span::default(),
         }
     }
 
@@ -111,6 +114,7 @@ impl Slot {
 impl Drop for Slot {
     fn drop(&mut self) {
         let Desk { device, lane, .. } = &*self.desk;
+        drop(std::mem::take(&mut self.span));
         if let Some((size, started)) = self.stopwatch {
             self.desk.record(size, started, self.has_succeeded);
         }

@@ -7,7 +7,8 @@ use tokio::sync::Semaphore;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Span;
 
-use crate::engine::InsideNode;
+use crate::engine::{self, InsideNode};
+use crate::trace::Phase;
 use crate::{Call, Error, Reply};
 
 /// The threads on which a device does its blocking work, from
@@ -49,6 +50,7 @@ impl Workers {
                 return Err(Error::cancelled().into());
             }
             let _inside = InsideNode::of(call.lease().plan.executor.id());
+            let _working = engine::Span::named(&call, Phase::Job, call.node());
             catch_unwind(AssertUnwindSafe(|| work(&mut call)))
                 .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
         };

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::mailbox::Counted;
-use super::transfer;
+use super::{Span, transfer};
 use crate::device::{Desk, Foresight, Outlook, Reservation, Size, Slot, SlotShare, Stage};
 use crate::{Call, Error, Kernel, MemorySpace, Reply, Result};
 
@@ -89,6 +89,7 @@ impl Replicas {
         if call.lease().has_turns() {
             slot.turn = call.mailbox().taken_turn();
         }
+        slot.span = Span::call(&call, Some(&replica.desk.device.name));
         let attempt = call.attempt_at(index);
         let instance = replica.least_busy_copy();
         let [ours, theirs] = slot.begin(&instance.calls, &mut call.mailbox().slot_cell.lock());

@@ -16,6 +16,7 @@ use tokio::time::Instant;
 use super::forecast::Forecast;
 use super::lobby::Lobby;
 use super::nesting::Lineage;
+use super::probe::Probe;
 use super::state::State;
 use super::{Activity, Loaded, Schedule, wait};
 use crate::admission::Pass;
@@ -38,6 +39,7 @@ pub(crate) struct Lease {
     /// The run's span, or the caller's if fanin's are filtered out.
     pub(super) span: Option<CarriedSpan>,
     pub(super) has_node_spans: bool,
+    pub(super) probe: Option<Arc<Probe>>,
     /// A lease has one of these two until it is dropped.
     state: Option<Box<State>>,
     pub(super) lobby: Option<Box<Lobby>>,
@@ -89,6 +91,7 @@ pub(super) struct Terms {
     pub(super) token: Option<CancellationToken>,
     pub(super) span: Option<CarriedSpan>,
     pub(super) has_node_spans: bool,
+    pub(super) probe: Option<Arc<Probe>>,
     pub(super) leaves_on_device: bool,
     pub(super) pass: Option<Pass>,
     pub(super) lineage: Option<Box<Lineage>>,
@@ -125,6 +128,7 @@ impl Lease {
             schedule: terms.schedule,
             span: terms.span,
             has_node_spans: terms.has_node_spans,
+            probe: terms.probe,
             state,
             lobby,
             pass: terms.pass,
@@ -227,8 +231,18 @@ impl Lease {
                 }
             }
             self.lineage.iter().for_each(|lineage| lineage.parent.note_abandoned_work());
-            _ = answer.send(Err(error.in_run(self.id)));
+            self.answer(answer, Err(error));
         }
+    }
+
+    #[inline]
+    pub(super) fn answer(&self, answer: Answer, result: Result<Outputs>) {
+        // A sequence has a probe only to hand its traces down.
+        if let Some(probe) = self.probe.as_ref().filter(|_| !self.is_sequence) {
+            probe.leave_the_line();
+            probe.answer(result.as_ref().err().map(Error::kind));
+        }
+        _ = answer.send(result.map_err(|error| error.in_run(self.id)));
     }
 
     #[inline]
@@ -373,8 +387,7 @@ impl Drop for Lease {
         self.plan.leave(self.pass.take());
         (self.lobby, self.lineage) = (None, None);
         if let Some((answer, result)) = answer.zip(result) {
-            let result = result.map_err(|error| error.in_run(self.id));
-            _ = catch_unwind(AssertUnwindSafe(|| drop(answer.send(result))));
+            _ = catch_unwind(AssertUnwindSafe(|| self.answer(answer, result)));
         }
     }
 }

@@ -20,6 +20,7 @@ use crate::admission::{Bounds, Lane, Pass};
 use crate::device::Desk;
 use crate::executor::Shared;
 use crate::graph::{Names, NodeId, Origin, ValueId};
+use crate::metrics::Meters;
 use crate::{DType, Error, Graph, Kernel, Port, Result, Signature, TensorError, TensorMut};
 
 /// Indices into the executor's devices.
@@ -73,6 +74,7 @@ pub(crate) struct Loaded {
     /// For each value, the devices that read it and then those that write it.
     users: Vec<Devices>,
     pub(super) next_lane: AtomicUsize,
+    pub(crate) meters: Option<Meters>,
 }
 
 /// Only an open pool and its states hold these, so unloading frees them.
@@ -215,6 +217,8 @@ impl Loader<'_> {
             is_measured,
             inner_plans,
             next_lane: 0.into(),
+            meters: (executor.meters.as_ref())
+                .map(|all| all.meters(graph, previous.and_then(|it| it.meters.as_ref()))),
         })
     }
 }

@@ -39,6 +39,7 @@ impl Parent<'_> {
         request.priority.get_or_insert(self.priority);
         request.tokens.insert(0, self.token.clone());
         request.context.splice(..0, self.context.iter().cloned());
+        request.traces.extend(self.lease.probe.iter().flat_map(|probe| probe.traces.clone()));
         request.deadline = request.deadline.into_iter().chain(self.deadline).min();
         let Self { lease, holds, serves_a_sequence, .. } = self;
         Box::new(Lineage { parent: lease.clone(), holds, serves_a_sequence })

@@ -2,7 +2,7 @@
 //!
 //! A node with nothing to wait for runs in plain functions, on the stack. In an `async fn` the same
 //! steps would touch a few hundred bytes of a task that is cold in the cache. Only a node that has
-//! its own span, an added device, a guard, an input to download or a pending kernel goes on to `wait`.
+//! a span or a probe, an added device, a guard, an input to download or a pending kernel goes on to `wait`.
 
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -93,7 +93,8 @@ fn run_chain<'k>(
 ) -> Option<(NodeId, Stage<'k>)> {
     let chain = || -> Result<_> {
         let mut next: Next = Some((node, inputs));
-        let mut allowance = if lease.has_node_spans { 0 } else { NODES_AT_ONCE };
+        let mut allowance =
+            if lease.has_node_spans || lease.probe.is_some() { 0 } else { NODES_AT_ONCE };
         while let Some((ready, inputs)) = next.take() {
             node = ready;
             let placed = &kernels[node];

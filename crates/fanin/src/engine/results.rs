@@ -46,7 +46,7 @@ impl Lease {
         let outputs = std::mem::take(&mut results.outputs);
         let buffers = std::mem::take(&mut results.buffers);
         drop(results);
-        _ = answer.send(self.collect(outputs, buffers).map_err(|error| error.in_run(self.id)));
+        self.answer(answer, self.collect(outputs, buffers));
     }
 
     pub(crate) fn alloc_output(

@@ -17,6 +17,7 @@ use super::forecast::Forecast;
 use super::lease::{Interruption, Lease, Terms};
 use super::lobby::{self, Lobby, Pin};
 use super::nesting::{InsideNode, Lineage, Parent};
+use super::probe::Probe;
 use super::turn::Turns;
 use super::{Loaded, Schedule, route};
 use crate::admission::{OnGrant, Pass};
@@ -28,7 +29,11 @@ use crate::{CancellationToken, Error, ErrorKind, IfBusy, Request, Result, Run, R
 pub(crate) fn start(plan: &Arc<Loaded>, mut request: Request, parent: Option<Parent<'_>>) -> Run {
     let lineage = parent.map(|parent| parent.bequeath(&mut request));
     let id = run_id(plan, &request);
-    try_start(plan, id, request, lineage).unwrap_or_else(|error| Run::refused(id, error))
+    let probe = Probe::start(plan, id, &request);
+    try_start(plan, id, request, lineage, probe.clone()).unwrap_or_else(|error| {
+        probe.iter().for_each(|probe| probe.answer(Some(error.kind())));
+        Run::refused(id, error)
+    })
 }
 
 fn try_start(
@@ -36,13 +41,14 @@ fn try_start(
     id: RunId,
     mut request: Request,
     lineage: Option<Box<Lineage>>,
+    probe: Option<Arc<Probe>>,
 ) -> Result<Run> {
     let pin = lineage.as_ref().and_then(|lineage| lineage.pin(plan));
     let plan = pin.as_ref().map_or(plan, |pin| &pin.plan);
     let runtime = runtime(plan)?;
     let Bound { schedule, values, buffers } = bind(plan, &mut request)?;
     let (mut terms, answer, timer) = terms(plan, id, schedule, &runtime, &mut request)?;
-    terms.buffers = buffers;
+    (terms.buffers, terms.probe) = (buffers, probe);
     if let Some(lineage) = &lineage {
         lineage.check(plan, &terms.schedule)?;
     }
@@ -102,7 +108,7 @@ pub(crate) fn start_sequence(
         let (runtime, schedule) = (runtime(plan)?, plan.schedules.default.clone());
         let (mut terms, answer, timer) = terms(plan, id, schedule, &runtime, &mut request)?;
         let if_busy = request.if_busy.unwrap_or_default();
-        terms.is_sequence = true;
+        (terms.is_sequence, terms.probe) = (true, Probe::start(plan, id, &request));
         terms.pass = enter_at_once(plan, if_busy)?;
         let lease = enter_lobby(plan, &runtime, terms, if_busy, None)?;
         lease.watch_other_tokens(&mut request.tokens);
@@ -143,6 +149,7 @@ fn terms(
         token: request.tokens.first().map(CancellationToken::child_token),
         span,
         has_node_spans,
+        probe: None,
         leaves_on_device: request.leaves_on_device,
         pass: None,
         lineage: None,
@@ -187,6 +194,7 @@ fn enter_lobby(
 /// Sets an admitted run going.
 #[inline]
 pub(super) fn launch(lease: &Arc<Lease>, values: Bindings, turns: Turns) {
+    lease.probe.iter().for_each(|probe| probe.leave_the_line());
     for (node, turn) in turns {
         lease.state().mailbox(node).inbox.lock().turn = Some(Box::new(turn));
     }

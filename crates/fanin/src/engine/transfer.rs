@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::future::{Either, select, try_join_all};
 
-use super::{Lease, wait};
+use super::{Lease, Span, wait};
 use crate::error::error;
 use crate::{Call, Data, MemorySpace, Result, Tensor};
 
@@ -14,9 +14,10 @@ pub(super) async fn fetch_inputs(
     call: &mut Call,
     can_read: impl Fn(&MemorySpace) -> bool,
 ) -> Result<()> {
-    let is_remote = |data: &&mut Data| data.space().is_some_and(|space| !can_read(space));
-    let mut remote = call.inputs_mut().iter_mut().flatten().filter(is_remote).peekable();
-    if remote.peek().is_some() {
+    let is_remote = |data: &Data| data.space().is_some_and(|space| !can_read(space));
+    if call.inputs_mut().iter().flatten().any(is_remote) {
+        let _copying = Span::download_inputs(call);
+        let remote = call.inputs_mut().iter_mut().flatten().filter(|data| is_remote(data));
         // Boxed, to keep every call's future small.
         Box::pin(try_join_all(remote.map(download))).await?;
     }
@@ -34,6 +35,8 @@ pub(super) fn elements_in(call: &Call, space: &MemorySpace) -> usize {
 pub(super) fn fetch_output(lease: &Arc<Lease>, index: usize, mut data: Data) {
     let run = lease.clone();
     lease.state().spawn_for_run(async move {
+        let producer = run.schedule.producer(&run.plan.graph, run.schedule.outputs()[index]);
+        let copying = Span::download_output(&run, producer);
         let ending = wait::ending(run.token(), run.deadline);
         let fetched = match select(pin!(download(&mut data)), pin!(ending)).await {
             Either::Left((fetched, _)) => fetched,
@@ -42,6 +45,7 @@ pub(super) fn fetch_output(lease: &Arc<Lease>, index: usize, mut data: Data) {
                 return;
             }
         };
+        drop(copying);
         match fetched {
             Ok(()) => run.set_output(index, data),
             Err(error) => run.fail(error),

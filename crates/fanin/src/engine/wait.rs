@@ -14,7 +14,7 @@ use tokio::time::{Instant, sleep_until};
 use super::load::{Placed, Target};
 use super::mailbox::Raised;
 use super::route::Next;
-use super::{Lease, step, transfer};
+use super::{Lease, Span, step, transfer};
 use crate::device::SlotShare;
 use crate::graph::NodeId;
 use crate::input_list::InputList;
@@ -42,10 +42,11 @@ pub(super) async fn finish<'k>(
     let span = own_span.as_ref().or(run_span);
     // Outlives a failed call, so that no sibling starts in this slot before the run has failed.
     let mut slot = None;
+    let mut timed = Span::node(lease, node);
     let abandoned = FailOnDrop(lease);
 
     let result = {
-        let mut work = pin!(call(lease, placed, node, stage, &mut slot));
+        let mut work = pin!(call(lease, placed, node, stage, &mut slot, &mut timed));
         let guarded = poll_fn(|cx| {
             let polled = catch_unwind(AssertUnwindSafe(|| {
                 CarriedSpan::within(span, || work.poll_unpin(cx))
@@ -55,6 +56,7 @@ pub(super) async fn finish<'k>(
         guarded.await
     };
     let next = result.unwrap_or_else(|error| {
+        timed.end(Some(error.kind()));
         step::fail(lease, node, error);
         None
     });
@@ -80,6 +82,7 @@ async fn call<'k>(
     node: NodeId,
     stage: Stage<'k>,
     slot: &mut Option<SlotShare>,
+    timed: &mut Span,
 ) -> Result<Next> {
     let (reply, mut checker) = match stage {
         Stage::Called(mut call, checker) => {
@@ -101,7 +104,10 @@ async fn call<'k>(
                 let Some(verdict) = unless_ended(lease, node, verdict).await else {
                     return Ok(None);
                 };
-                let Some(admitted) = verdict? else { return Ok(step::skip(lease, node)) };
+                let Some(admitted) = verdict? else {
+                    timed.discard();
+                    return Ok(step::skip(lease, node));
+                };
                 inputs = admitted;
             }
             let mut checker = Checker::default();
@@ -123,6 +129,7 @@ async fn call<'k>(
                     }
                     Target::Direct(kernel) => {
                         transfer::fetch_inputs(&mut call, |_| false).await?;
+                        let _computing = Span::call(&call, None);
                         kernel.call(call).await
                     }
                     Target::Merge => {
@@ -140,6 +147,7 @@ async fn call<'k>(
     let reply = reply.map_err(step::kernel_failed)?;
     step::check_reply(lease, placed, node, &reply, &mut checker)?;
     *slot = None;
+    timed.end(None);
     let mut next = None;
     step::feed_children(lease, node, reply, &mut next);
     Ok(next)

@@ -39,6 +39,7 @@ pub struct ExecutorBuilder {
     placement: Placement,
     limits: Limits,
     refuses_early: bool,
+    measures: bool,
 }
 
 impl ExecutorBuilder {
@@ -54,6 +55,7 @@ impl ExecutorBuilder {
             use_spawn_blocking: false,
             limits: Limits::new(),
             refuses_early: false,
+            measures: false,
             placement: Placement {
                 is_static: false,
                 keeps_resident: true,
@@ -84,6 +86,13 @@ impl ExecutorBuilder {
     /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) if the work alone takes too long.
     pub fn refuse_early(mut self, refuses: bool) -> Self {
         self.refuses_early = refuses;
+        self
+    }
+
+    /// Counts and times every run and node for [`Executor::metrics`]. Off by default, as it costs about
+    /// a microsecond for each node.
+    pub fn measure(mut self, measures: bool) -> Self {
+        self.measures = measures;
         self
     }
 
@@ -220,6 +229,8 @@ impl ExecutorBuilder {
             placement: self.placement,
             next_run_id: 0.into(),
             output_copies: 0.into(),
+            periods: Arc::default(),
+            meters: self.measures.then(Default::default),
             tracker: Default::default(),
             plans: Default::default(),
         })))

@@ -21,6 +21,8 @@ pub use report::{DeviceStatus, Gauges, Stuck, StuckRun};
 use crate::admission::Turnstile;
 use crate::device::Attached;
 use crate::engine::{Closed, Family, Lease, Loaded, Loader};
+use crate::metrics::{self, Metrics};
+use crate::trace::{Period, Periods, Trace};
 use crate::{CancellationToken, Error, ErrorKind, Graph, Limits, Plan, Result};
 
 /// Owns the devices, loads graphs on them and shuts everything down. Cheap to clone.
@@ -42,6 +44,8 @@ pub(crate) struct Shared {
     pub(crate) placement: Placement,
     pub(crate) next_run_id: AtomicU64,
     pub(crate) output_copies: AtomicU64,
+    pub(crate) periods: Arc<Periods>,
+    pub(crate) meters: Option<metrics::Registry>,
     /// Counts loads in progress, and plans until their tasks are joined and their kernels dropped.
     pub(crate) tracker: TaskTracker,
     plans: Mutex<Plans>,
@@ -216,6 +220,31 @@ impl Executor {
     pub fn devices(&self) -> Vec<DeviceStatus> {
         let added = &self.0.devices[builder::BLOCKING_DEVICE + 1..];
         added.iter().map(|device| DeviceStatus::read(device)).collect()
+    }
+
+    /// A snapshot of [`Executor::gauges`] and [`Executor::devices`], and of every plan if the executor
+    /// [measures](ExecutorBuilder::measure).
+    pub fn metrics(&self) -> Metrics {
+        let mut plans = self.0.meters.as_ref().map(metrics::Registry::read).unwrap_or_default();
+        for run in self.runs() {
+            let name = run.plan.meters.as_ref().map(|meters| &*meters.plan.name);
+            if let Some(plan) = plans.iter_mut().find(|plan| Some(&*plan.name) == name) {
+                plan.running += usize::from(!run.is_queued());
+                plan.queued += usize::from(run.is_queued() && !run.has_failed());
+            }
+        }
+        Metrics {
+            plans,
+            devices: self.devices(),
+            queues: Vec::new(),
+            gauges: self.gauges(),
+            label: None,
+        }
+    }
+
+    /// Records in `trace` every run that starts until the result is dropped.
+    pub fn trace(&self, trace: &Trace) -> Period {
+        self.0.periods.open(trace)
     }
 
     async fn drain(&self) {

@@ -20,6 +20,7 @@ pub use value::{Condition, Value};
 
 use crate::error::error;
 use crate::layer::Layers;
+use crate::outline::Outline;
 use crate::{Data, Port, Program, Result};
 
 /// An index into a graph's nodes, which stand in dependency order.
@@ -142,6 +143,11 @@ impl Graph {
             return Err(error!(InvalidInput, "{name:?} is {actual}, not {asked}"));
         }
         Ok(Value::new(self.0.names.graph_id, id))
+    }
+
+    /// What it consists of, to list or to draw.
+    pub fn outline(&self) -> Outline {
+        Outline::unloaded(self)
     }
 
     pub(crate) fn nodes(&self) -> &[Node] {

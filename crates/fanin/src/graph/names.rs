@@ -13,7 +13,7 @@ const REMEMBERED: usize = 16;
 pub(crate) struct Names {
     /// Tells this graph's handles from another's.
     pub(super) graph_id: u64,
-    pub(super) graph: Arc<str>,
+    pub(crate) graph: Arc<str>,
     /// Each value's own name.
     pub(super) values: Vec<Arc<str>>,
     /// Those, and the names of the outputs.

@@ -14,6 +14,7 @@ pub use versions::Retired;
 use crate::engine::{self, Loaded};
 use crate::error::error;
 use crate::graph::Key;
+use crate::outline::Outline;
 use crate::{
     Graph, IntoRequest, Port, Request, Result, Run, Runs, Sequence, Spec, Tensor, TensorMut,
 };
@@ -113,6 +114,12 @@ impl Plan {
         let plan = self.current();
         plan.check_open()?;
         plan.fault().map_or(Ok(()), Err)
+    }
+
+    /// What its graph consists of, to list or to draw.
+    pub fn outline(&self) -> Outline {
+        let plan = self.current();
+        Outline::new(&plan.graph, &plan.ports)
     }
 
     /// The graph that this plan runs now.

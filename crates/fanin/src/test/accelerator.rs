@@ -251,8 +251,11 @@ impl Kernel for Loaded {
     async fn call(&self, call: Call) -> anyhow::Result<Reply> {
         let compute = self.compute.clone();
         let work = move |device: &Accelerator| {
+            let copying = call.trace_copy("upload");
             let inputs = (0..call.input_count()).map(|index| device.fetch(call.input(index)?));
-            let outputs = compute(&inputs.collect::<anyhow::Result<Vec<_>>>()?)?;
+            let inputs = inputs.collect::<anyhow::Result<Vec<_>>>()?;
+            drop(copying);
+            let outputs = compute(&inputs)?;
             outputs.into_iter().map(|output| device.keep(output)).collect()
         };
         self.device.submit(work).await

@@ -1,0 +1,37 @@
+//! Inputs for when none are given.
+
+use anyhow::{Context, ensure};
+use fanin::{DType, Dim, Port, Tensor};
+
+const MOST_ELEMENTS: usize = 1 << 28;
+
+/// Floats spread over -1 to 1, zeros and ones in turn for integers, which suit masks and indices, and a
+/// sentence for strings. An open extent that `extents` does not name is 1 on the first axis, and else 32.
+pub fn made_up(port: &Port, extents: &[(String, usize)]) -> anyhow::Result<(String, Tensor)> {
+    let (name, spec) = (port.name(), port.ty().spec());
+    let (dtype, dims) =
+        (spec.and_then(|spec| spec.dtype().zip(spec.dims()))).with_context(|| {
+            format!("input {name:?} has no declared type or rank, so give it with --input")
+        })?;
+    let extent = |(axis, dim): (usize, &Dim)| match dim {
+        Dim::Fixed(extent) => *extent,
+        Dim::Named(name) if let Some((_, given)) = extents.iter().find(|it| it.0 == **name) => {
+            *given
+        }
+        _ if axis == 0 => 1,
+        _ => 32,
+    };
+    let shape: Vec<_> = dims.iter().enumerate().map(extent).collect();
+    let len = shape.iter().fold(1_usize, |len, &extent| len.saturating_mul(extent));
+    ensure!(len <= MOST_ELEMENTS, "input {name:?} of shape {shape:?} is too large to make up");
+    let elements: Tensor = match dtype {
+        DType::Bytes => vec!["The quick brown fox jumps over the lazy dog."; len].into(),
+        _ if dtype.is_float() => {
+            (0..len).map(|index| (index as f32 * 12.9898).sin()).collect::<Vec<_>>().into()
+        }
+        _ => (0..len).map(|index| index.is_multiple_of(2)).collect::<Vec<_>>().into(),
+    };
+    let tensor = elements.cast(dtype)?.reshape(shape)?;
+    crate::output::note(format_args!("input {name:?} is a made-up {tensor}"));
+    Ok((name.into(), tensor))
+}

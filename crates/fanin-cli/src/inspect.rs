@@ -1,0 +1,58 @@
+//! `fanin inspect`.
+
+use bytesize::ByteSize;
+use fanin::Port;
+use fanin::outline::NodeOutline;
+use fanin_onnx::Model;
+
+use crate::{output, target};
+
+pub async fn run(args: target::Args) -> anyhow::Result<()> {
+    let target = args.read().await?;
+    let outline = target.graph().outline();
+    let weights = |node: &NodeOutline| Model::of(&node.program).map(Model::weight_bytes);
+    let size = |bytes| ByteSize(bytes).display().si().to_string();
+
+    let port = |port: &Port| {
+        [
+            port.name().into(),
+            port.ty().to_string(),
+            if port.is_optional() { "optional" } else { "" }.into(),
+        ]
+    };
+    let node = |node: &NodeOutline| {
+        let program = Model::of(&node.program).and_then(|model| model.path().file_name());
+        [
+            node.name.clone(),
+            program.map_or(node.program.label().into(), |name| name.to_string_lossy().into()),
+            format!("on {}", node.devices.join(", ")),
+            weights(node).map(size).unwrap_or_default(),
+            format!(
+                "reads {}",
+                if node.inputs.is_empty() { "nothing".into() } else { node.inputs.join(", ") }
+            ),
+        ]
+    };
+    let device = |(name, engine): (String, Option<_>)| {
+        let here = outline.nodes.iter().filter(|node| node.devices.contains(&name));
+        let held = format!("{} of weights", size(here.filter_map(weights).sum()));
+        [
+            name,
+            Option::map_or(engine, "not an engine".into(), |it: fanin_pipeline::Engine| {
+                it.to_string()
+            }),
+            held,
+        ]
+    };
+    let sections = [
+        ("inputs", output::table(outline.inputs.iter().map(port))),
+        ("outputs", output::table(outline.outputs.iter().map(port))),
+        ("nodes", output::table(outline.nodes.iter().map(node))),
+        ("devices", output::table(target.devices().into_iter().map(device))),
+    ];
+    let total = size(outline.nodes.iter().filter_map(weights).sum());
+    let sections = sections
+        .into_iter()
+        .flat_map(|(title, rows)| [format!("{title}:")].into_iter().chain(rows));
+    output::print(sections.chain([format!("weights: {total}")]))
+}

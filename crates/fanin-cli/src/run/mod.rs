@@ -1,0 +1,122 @@
+//! `fanin run`.
+
+mod json;
+mod lines;
+mod summary;
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use fanin::trace::{Level, Trace};
+use fanin::{Executor, Graph, Outputs};
+use fanin_pipeline::{Draft, npy};
+
+use crate::inputs::{self, Inputs};
+use crate::terms::{self, Terms};
+use crate::{output, target};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run once for each line of a UTF-8 file, or of standard input for -, and write JSON Lines.
+    #[arg(long, value_name = "NAME=FILE", value_parser = inputs::named_file)]
+    lines: Option<(String, PathBuf)>,
+
+    /// Print the outputs whole, as JSON.
+    #[arg(long)]
+    json: bool,
+
+    /// Save the outputs: as a .npz archive, as JSON if the name ends in .json, or the results of --lines.
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
+
+    #[command(flatten)]
+    terms: Terms,
+
+    #[command(flatten)]
+    inputs: Inputs,
+
+    #[command(flatten)]
+    target: target::Args,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let extension = args.output.as_ref().and_then(|path| path.extension()?.to_str());
+    match (extension, &args.lines) {
+        (Some("npy" | "npz"), Some(_)) => crate::usage("--lines writes JSON Lines, not arrays"),
+        (Some("npy"), None) => {
+            crate::usage("--output saves a .npz archive, with an array for each output")
+        }
+        _ => {}
+    }
+    let read =
+        args.inputs.files().chain([&args.target.target]).chain(args.lines.iter().map(|it| &it.1));
+    output::check_writable(args.output.iter().chain(&args.terms.trace), read)?;
+
+    // The inputs are read before the slow part, so that a mistake in them shows at once.
+    let target = args.target.read().await?;
+    let (graph, inputs) = (target.graph(), args.inputs.read(target.graph())?);
+    let text = args
+        .lines
+        .as_ref()
+        .map(|(name, path)| lines::Text::open(graph, name, path, &inputs))
+        .transpose()?;
+    let (executor, plan) = target.load(Executor::builder()).await?;
+    let trace = Trace::new(Level::Kernels);
+    let _period = args.terms.trace.as_ref().map(|_| executor.trace(&trace));
+
+    let result = match text {
+        Some(text) => {
+            text.run(
+                &plan,
+                &inputs,
+                args.terms.timeout,
+                args.output.as_ref().map(Draft::create).transpose()?,
+            )
+            .await
+        }
+        None => {
+            match plan.run(terms::limited(inputs::request(&inputs), args.terms.timeout)).await {
+                Ok(outputs) => deliver(&args, graph, &outputs),
+                Err(error) => Err(error.into()),
+            }
+        }
+    };
+    // The trace of a run that failed is the most wanted.
+    let saved = args.terms.trace.as_ref().map(|path| {
+        _ = write!(std::io::stderr(), "{}", trace.summary());
+        terms::save(&trace, Draft::create(path)?)
+    });
+    result.and(saved.unwrap_or(Ok(())))
+}
+
+fn deliver(args: &Args, graph: &Graph, outputs: &Outputs) -> anyhow::Result<()> {
+    let all = || graph.outputs().map(|name| (name, outputs.tensor(name).ok()));
+    let present = || all().filter_map(|(name, tensor)| Some((name, tensor?)));
+    let json = || serde_json::to_string(&json::Named { graph, outputs, is_one_row: false });
+    let describe = |(name, tensor): (&str, _)| {
+        format!(
+            "{}: {}",
+            name.escape_debug(),
+            Option::map_or(tensor, "skipped".into(), summary::summarize)
+        )
+    };
+    // Printed first, so that the result is not lost if it cannot be saved; and the other way round.
+    let printed =
+        if args.json { output::print([json()?]) } else { output::print(all().map(describe)) };
+    for (name, tensor) in present() {
+        if let count @ 1.. = summary::nan_count(tensor) {
+            let (len, advice) = (tensor.len(), "`fanin check` compares two engines");
+            output::warning(format_args!(
+                "output {name:?} holds NaN in {count} of {len} elements; {advice}"
+            ));
+        }
+    }
+    match &args.output {
+        Some(path) if path.extension().is_some_and(|it| it == "json") => {
+            Draft::create(path)?.finish(|file| Ok(writeln!(file, "{}", json()?)?))?;
+        }
+        Some(path) => npy::write_archive(path, present())?,
+        None => {}
+    }
+    printed
+}

@@ -1,0 +1,90 @@
+//! A file's top level.
+
+use fanin::{Graph, Limits};
+use fanin_onnx::Model;
+use indexmap::IndexMap;
+use toml::de::DeTable;
+
+use super::node::{Node, Reference};
+use super::registry::Planned;
+use super::resolve::Resolver;
+use super::source::{Downloads, Source};
+use super::{Pipeline, Places, Registry, Settings, VERSION};
+use crate::Engine;
+
+pub(super) fn pipeline(
+    source: Source,
+    registry: &Registry,
+    downloads: &Downloads,
+) -> anyhow::Result<Pipeline> {
+    let table = DeTable::parse(&source.text);
+    let table =
+        table.map_err(|it| source.error_at(it.span().unwrap_or_default().start, it.message()))?;
+    let mut file = Settings::new(&source, downloads, table.get_ref());
+    // First, so that a newer file is called newer and not malformed.
+    check_version(&mut file)?;
+    let stem = source.path.file_stem().unwrap_or_default().to_string_lossy();
+    let name = file.get::<String>("name")?.unwrap_or_else(|| stem.into());
+    let (static_assignment, refuse_early) =
+        (file.get("static_assignment")?, file.get("refuse_early")?);
+    let limits = file.table("limits")?.map(limits).transpose()?.unwrap_or_default();
+    let [devices, inputs, nodes] = [("devices", "device"), ("inputs", "input"), ("nodes", "node")]
+        .map(|(key, what)| file.tables(key, what));
+    let (device_tables, inputs, node_tables) = (devices?, inputs?, nodes?);
+    let outputs: IndexMap<String, Reference> = file.require("outputs")?;
+    file.finish()?;
+    if outputs.is_empty() {
+        return Err(file.error_at("outputs", "there are no outputs"));
+    }
+
+    let known: Vec<_> = device_tables.iter().map(|&(name, _)| name).collect();
+    let mut devices = Vec::new();
+    for (name, mut table) in device_tables {
+        devices.push((name.to_owned(), table.offset, registry.plan(&mut table)?));
+    }
+    let mut nodes = Vec::new();
+    for (name, table) in node_tables {
+        let node = nodes.push_mut(Node::read(name, table, registry, &known)?);
+        if node.devices.is_empty() && node.program.as_ref().and_then(Model::of).is_some() {
+            if devices.is_empty() {
+                let embedded = Planned::Engine(Engine::Embedded, Default::default());
+                devices.push((Engine::Embedded.to_string(), 0, embedded));
+            }
+            let [(only, ..)] = devices.as_slice() else {
+                return Err(node.table.missing(&["device"]));
+            };
+            node.devices.push(only.clone());
+        }
+    }
+
+    let places =
+        Places(nodes.iter().map(|node| (node.name.to_owned(), node.table.offset)).collect());
+    let mut resolver = Resolver::new(&source, &nodes, Graph::builder(name));
+    inputs.into_iter().try_for_each(|(name, table)| resolver.add_input(name, table))?;
+    resolver.add_nodes()?;
+    outputs.iter().try_for_each(|(name, value)| resolver.add_output(name, value))?;
+    let graph = resolver.graph.build().map_err(|error| places.locate(&source, error))?;
+    drop(nodes);
+    drop(table);
+    Ok(Pipeline { source, graph, devices, places, limits, static_assignment, refuse_early })
+}
+
+fn check_version(file: &mut Settings<'_>) -> anyhow::Result<()> {
+    match file.get("format")? {
+        Some(1..=VERSION) => Ok(()),
+        Some(format) => {
+            let message =
+                format_args!("format {format} is unknown: this fanin reads up to format {VERSION}");
+            Err(file.error_at("format", message))
+        }
+        None => Err(file.error(format_args!(
+            "not a pipeline file: it does not begin with `format = {VERSION}`"
+        ))),
+    }
+}
+
+fn limits(mut table: Settings<'_>) -> anyhow::Result<Limits> {
+    let limits = table.count("running")?.into_iter().fold(Limits::new(), Limits::running);
+    let limits = table.get("queued")?.into_iter().fold(limits, Limits::queued);
+    table.finish().map(|()| limits)
+}

@@ -1,0 +1,154 @@
+//! The steps and the kinds of device that a file can name.
+
+use std::fmt;
+use std::sync::Arc;
+
+use fanin::{Device, Program};
+use indexmap::IndexMap;
+
+use super::Settings;
+use super::source::unknown;
+use crate::engine::{Engine, Options};
+use crate::steps;
+
+/// The step that merges branches, which needs no program.
+pub(super) const MERGE: &str = "first-present";
+
+type Maker<T> = Arc<dyn Fn(&mut Settings<'_>) -> anyhow::Result<T> + Send + Sync>;
+
+/// The steps and the kinds of device that a pipeline file can name: the built-in ones, and your own.
+///
+/// ```no_run
+/// use fanin::{Call, Program};
+/// use fanin_pipeline::Registry;
+///
+/// # async fn serve() -> anyhow::Result<()> {
+/// let registry = Registry::new().step("scale", |settings| {
+///     let factor: f32 = settings.require("factor")?;
+///     Ok(Program::blocking(move |call: &mut Call| {
+///         let mut x = call.take_input(0)?.into_mut()?;
+///         x.as_mut_slice::<f32>()?.iter_mut().for_each(|x| *x *= factor);
+///         Ok(x)
+///     }))
+/// });
+/// let (executor, plan) = registry.read("pipeline.toml").await?.load().await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Registry {
+    steps: IndexMap<String, Maker<Program>>,
+    kinds: IndexMap<String, Maker<Vec<Arc<dyn Device>>>>,
+}
+
+/// A device of a file. An engine is made only at load, so that a file can be read where it is missing.
+pub(super) enum Planned {
+    Engine(Engine, Options),
+    Replicas(Vec<Arc<dyn Device>>),
+}
+
+impl Registry {
+    /// The built-in ones.
+    pub fn new() -> Self {
+        Self { steps: IndexMap::new(), kinds: IndexMap::new() }
+            .step("tokenize", tokenize)
+            .step("mean-pool", |_| Ok(steps::mean_pool()))
+            .step("normalize", |_| Ok(steps::normalize()))
+            .step("softmax", |_| Ok(steps::softmax()))
+            .step("top-k", |settings| {
+                settings.count("k")?.map(steps::top_k).ok_or_else(|| settings.missing(&["k"]))
+            })
+    }
+
+    /// Lets a node say `step = NAME`, in place of any other step of that name. `make` may block.
+    ///
+    /// If its program has no signature, the node lists its inputs, and names its outputs unless there is one.
+    pub fn step(
+        mut self,
+        name: impl Into<String>,
+        make: impl Fn(&mut Settings<'_>) -> anyhow::Result<Program> + Send + Sync + 'static,
+    ) -> Self {
+        self.steps.insert(name.into(), Arc::new(make));
+        self
+    }
+
+    /// Lets a device say `kind = KIND`, in place of any other of that kind. `make` may block.
+    pub fn device<D: Device>(
+        mut self,
+        kind: impl Into<String>,
+        make: impl Fn(&mut Settings<'_>) -> anyhow::Result<D> + Send + Sync + 'static,
+    ) -> Self {
+        self.kinds
+            .insert(kind.into(), Arc::new(move |settings| Ok(vec![Arc::new(make(settings)?)])));
+        self
+    }
+
+    /// `None` for a merge.
+    pub(super) fn program(&self, node: &mut Settings<'_>) -> anyhow::Result<Option<Program>> {
+        let name: String = node.require("step")?;
+        match self.steps.get(&name) {
+            Some(make) => make(node).map(Some).map_err(|cause| node.locate(cause)),
+            None if name == MERGE => Ok(None),
+            None => {
+                let known = self.steps.keys().map(String::as_str).chain([MERGE]);
+                Err(node.error_at("step", unknown("step", &name, known)))
+            }
+        }
+    }
+
+    pub(super) fn plan(&self, device: &mut Settings<'_>) -> anyhow::Result<Planned> {
+        let kind: String = device.require("kind")?;
+        let planned = match (self.kinds.get(&kind), kind.parse()) {
+            (Some(make), _) => {
+                Planned::Replicas(make(device).map_err(|cause| device.locate(cause))?)
+            }
+            (None, Ok(engine)) => Planned::Engine(engine, options(engine, device)?),
+            (None, Err(_)) => {
+                let engines: Vec<_> = Engine::ALL.iter().map(Engine::to_string).collect();
+                let known = engines.iter().chain(self.kinds.keys()).map(String::as_str);
+                return Err(device.error_at("kind", unknown("kind", &kind, known)));
+            }
+        };
+        device.finish().map(|()| planned)
+    }
+}
+
+fn options(engine: Engine, device: &mut Settings<'_>) -> anyhow::Result<Options> {
+    let mut options = Options {
+        slots: device.count("slots")?,
+        memory: device.get("memory")?,
+        ..Options::default()
+    };
+    if engine != Engine::Cuda {
+        options.threads = device.count("threads")?;
+    }
+    if engine.is_ort() {
+        options.library = device.has("library").then(|| device.file("library")).transpose()?;
+        options.flush_to_zero = device.get("flush_to_zero")?;
+    }
+    Ok(options)
+}
+
+#[cfg(feature = "tokenizers")]
+fn tokenize(settings: &mut Settings<'_>) -> anyhow::Result<Program> {
+    steps::tokenize(settings.file("tokenizer")?)
+        .map_err(|cause| settings.error_at("tokenizer", cause))
+}
+
+#[cfg(not(feature = "tokenizers"))]
+fn tokenize(_: &mut Settings<'_>) -> anyhow::Result<Program> {
+    anyhow::bail!("this program was built without the feature `tokenizers`")
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (steps, kinds) = (self.steps.keys(), self.kinds.keys());
+        f.debug_struct("Registry").field("steps", &steps).field("kinds", &kinds).finish()
+    }
+}

@@ -1,0 +1,166 @@
+//! Steps, conditions, batching, retries and extensions in pipeline files.
+
+use fanin::test::MockDevice;
+use fanin::{Call, Error, ErrorKind, Executor, Plan, Program, Request, Tensor};
+use fanin_pipeline::Registry;
+use futures::future::join_all;
+
+/// Format 1 with the keys of nodes. It must always open as it stands.
+const FORMAT_1: &str = r#"format = 1
+refuse_early = false
+limits = { running = 8, queued = 0 }
+
+[outputs]
+best = "best.indices"
+probabilities = "probabilities"
+
+[nodes.best]
+step = "top-k"
+k = 2
+inputs = "probabilities"
+
+[nodes.probabilities]
+step = "softmax"
+inputs = ["either"]
+after = "scores"
+
+[nodes.either]
+step = "first-present"
+inputs = ["flipped", "model.out"]
+
+[nodes.flipped]
+step = "scale"
+factor = -1
+when = "flip"
+inputs = ["model"]
+
+[nodes.model]
+step = "mocked"
+device = "first"
+fallback = "second"
+inputs = { rows = "scores" }
+signature.inputs.rows = { type = "f32", shape = ["batch", "width"] }
+signature.outputs.out = { type = "f32", shape = ["batch", "width"] }
+retry = { attempts = 2, first_pause = "1ms", longest_pause = "2ms" }
+attempt_timeout = "1m"
+batch = { rows = 4, wait = "1s", pad = ["width"], max_padding = 4, pad_with.rows = -9, isolate = true }
+
+[inputs]
+scores = { type = "f32" }
+flip = { type = "bool", optional = true }
+
+[devices]
+first = { kind = "mock", index = 0 }
+second = { kind = "mock", index = 1 }
+"#;
+
+async fn load(text: &str, mocks: &[MockDevice; 2]) -> anyhow::Result<(Executor, Plan)> {
+    let mocks = mocks.clone();
+    let registry = Registry::new()
+        .device("mock", move |settings| Ok(mocks[settings.require::<usize>("index")?].clone()))
+        .step("mocked", |_| Ok(Program::new("anything", ())))
+        .step("scale", |settings| {
+            let factor: f32 = settings.require("factor")?;
+            anyhow::ensure!(factor != 0.0, "a factor of zero loses everything");
+            Ok(Program::task(async move |mut call: Call| {
+                let mut x = call.take_input(0)?.into_mut()?;
+                x.as_mut_slice::<f32>()?.iter_mut().for_each(|x| *x *= factor);
+                Ok(x)
+            }))
+        });
+    let folder = tempfile::tempdir()?;
+    std::fs::write(folder.path().join("p.toml"), text)?;
+    registry.read(folder.path().join("p.toml")).await?.load().await
+}
+
+fn scores(row: &[f32]) -> Request {
+    Request::new().input("scores", Tensor::new([1, row.len()], row.to_vec()).unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn every_key_of_a_node_has_its_effect() {
+    let mocks = [MockDevice::new(), MockDevice::new()];
+    let (_executor, plan) = load(FORMAT_1, &mocks).await.unwrap();
+    let requests = [scores(&[1.0, 3.0, 2.0]).input("flip", [true]), scores(&[1.0, 2.0])];
+    let results = join_all(requests.map(|request| plan.run(request))).await;
+    let best = |result: &fanin::Result<fanin::Outputs>| {
+        result.as_ref().unwrap().tensor("best").unwrap().as_slice::<i64>().unwrap().to_vec()
+    };
+    assert_eq!(results.iter().map(best).collect::<Vec<_>>(), [[0, 2], [1, 0]]);
+    let batch = mocks[0].calls()[0].inputs[0].get::<Tensor>().unwrap().clone();
+    assert_eq!(batch.as_slice::<f32>().unwrap(), [1.0, 3.0, 2.0, 1.0, 2.0, -9.0]);
+
+    mocks[0]
+        .node("model")
+        .reply(|_| Err::<Tensor, _>(Error::new(ErrorKind::Unavailable, "later").into()));
+    assert_eq!(best(&plan.run(scores(&[2.0, 1.0])).await), [0, 1]);
+    assert_eq!(mocks[1].calls().len(), 1);
+    let runs: Vec<_> = (0..9).map(|_| plan.run(scores(&[1.0, 2.0]))).collect();
+    assert_eq!(join_all(runs).await[8].as_ref().unwrap_err().kind(), ErrorKind::Overloaded);
+}
+
+#[tokio::test]
+async fn a_mistake_is_named_with_its_line() {
+    for (right, wrong, message) in [
+        ("[outputs]", "[output]", r#":5: there is no key "output"; did you mean "outputs"?"#),
+        ("running = 8", "running = 0", ":3: `limits`: `running` must be at least 1"),
+        ("best.indices", "best", r#":6: node "best" has several outputs: ["best.values", "#),
+        ("best = \"best", "scores = \"best", r#":6: output "scores" needs a name that no other"#),
+        ("k = 2", "k = 'two'", r#":11: node "best": `k`: invalid type: string "two""#),
+        ("k = 2\n", "", r#":9: node "best": `k` is missing"#),
+        (
+            "step = \"top",
+            "stap = \"top",
+            r#":10: node "best": there is no key "stap"; did you mean "step"?"#,
+        ),
+        (
+            "softmax",
+            "normalise",
+            r#":15: node "probabilities": there is no step "normalise"; did you mean "normalize"?"#,
+        ),
+        (
+            "[\"either\"]",
+            "[\"either\", \"flip\"]",
+            r#":16: node "probabilities": it has only 1 inputs"#,
+        ),
+        (
+            "[\"either\"]",
+            "[\"flip\"]",
+            r#":16: node "probabilities": input "scores": expected f32[..], but "flip" is bool"#,
+        ),
+        (
+            "after = \"scores\"",
+            "after = \"best.values\"",
+            r#"cycle: "best" reads "probabilities" reads "best""#,
+        ),
+        ("factor = -1", "factor = 0", r#":23: node "flipped": a factor of zero loses everything"#),
+        ("factor = -1", "factor = 1\nextra = 1", r#":26: node "flipped": there is no key "extra""#),
+        (
+            "when = \"flip\"",
+            "when = \"scores\"",
+            r#":26: node "flipped": condition: expected bool"#,
+        ),
+        ("\"1m\"", "60", r#":37: node "model": `attempt_timeout`: expected a time with its unit"#),
+        (
+            "wait =",
+            "wiat =",
+            r#":38: node "model": `batch`: there is no key "wiat"; did you mean "wait"?"#,
+        ),
+        ("[\"width\"], max", "[\"depth\"], max", r#":29: node "model": "#),
+        (
+            "\"mock\", index = 0",
+            "\"moc\", index = 0",
+            r#":45: device "first": there is no kind "moc"; did you mean "mock"?"#,
+        ),
+        (
+            "step = \"mocked\"",
+            "model = \"hf:a/../../b\"",
+            r#":30: node "model": expected hf:OWNER/REPO/FILE"#,
+        ),
+    ] {
+        let mocks = [MockDevice::new(), MockDevice::new()];
+        let error =
+            load(&FORMAT_1.replacen(right, wrong, 1), &mocks).await.unwrap_err().to_string();
+        assert!(error.contains("p.toml:") && error.contains(message), "{wrong}: {error}");
+    }
+}
