@@ -38,6 +38,9 @@ mod manual {
     #[doc = include_str!("../../docs/queues.md")]
     struct Queues;
 
+    #[doc = include_str!("../../docs/remote.md")]
+    struct Remote;
+
     #[doc = include_str!("../../docs/testing.md")]
     struct Testing;
 }

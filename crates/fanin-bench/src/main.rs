@@ -8,6 +8,7 @@ mod peer;
 mod pool;
 mod process;
 mod queue;
+mod remote;
 mod report;
 mod scale;
 mod serve;
@@ -48,6 +49,8 @@ enum Command {
     Pool,
     /// Data queues: a hop beside a Tokio channel, and a loader that overlaps a graph.
     Queue,
+    /// Calls over loopback, beside a bare tonic echo and MLServer.
+    Remote(remote::Args),
     /// Load and run time for each node, from 1,000 to 100,000 nodes.
     Scale,
     /// Embedding requests answered on time, from half to ten times capacity.
@@ -68,6 +71,7 @@ fn main() -> anyhow::Result<()> {
         Command::Model(args) => model::run(&mut bench, args)?,
         Command::Pool => pool::run(&mut bench)?,
         Command::Queue => queue::run(&mut bench)?,
+        Command::Remote(args) => remote::run(&mut bench, args)?,
         Command::Scale => scale::run(&mut bench)?,
         Command::Serve(args) => serve::run(&mut bench, args)?,
     }

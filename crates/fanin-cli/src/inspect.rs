@@ -38,9 +38,7 @@ pub async fn run(args: target::Args) -> anyhow::Result<()> {
         let held = format!("{} of weights", size(here.filter_map(weights).sum()));
         [
             name,
-            Option::map_or(engine, "not an engine".into(), |it: fanin_pipeline::Engine| {
-                it.to_string()
-            }),
+            Option::map_or(engine, "remote".into(), |it: fanin_pipeline::Engine| it.to_string()),
             held,
         ]
     };

@@ -10,6 +10,7 @@ mod partition;
 mod picture;
 mod placing;
 mod run;
+mod serve;
 mod target;
 mod terms;
 
@@ -17,7 +18,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// Run, time and draw ONNX models and pipelines of them.
+/// Run, time, draw and serve ONNX models and pipelines of them.
 #[derive(Parser)]
 #[command(
     name = "fanin",
@@ -58,6 +59,9 @@ enum Command {
   fanin bench model.onnx --dim sequence_length=128 --concurrency 4
   fanin bench embed.toml --text text=\"hello\" --rate 200 --timeout 250ms")]
     Bench(bench::Args),
+    /// Serve models and pipelines over the Open Inference Protocol (KServe v2), with metrics at /metrics.
+    #[command(after_help = "Example:\n  fanin serve embed.toml model.onnx --http 8000 --grpc 8001")]
+    Serve(serve::Args),
     /// Cut a model into smaller ones, and write them with a pipeline file that joins them.
     #[command(after_help = "Example:\n  fanin partition model.onnx --parts 4 --out parts")]
     Partition(partition::Args),
@@ -92,6 +96,7 @@ async fn dispatch(command: Command) -> anyhow::Result<()> {
         Command::Inspect(args) => inspect::run(args).await,
         Command::Graph(args) => picture::run(args).await,
         Command::Bench(args) => bench::run(args).await,
+        Command::Serve(args) => serve::run(args).await,
         Command::Partition(args) => partition::run(args).await,
         Command::Check(args) => check::run(args).await,
         Command::Devices => devices::run(),

@@ -9,6 +9,7 @@
 //! | `hub` | `hub`: files from the Hugging Face Hub |
 //! | `npy` | `npy`: NumPy's `.npy` and `.npz` files |
 //! | `ort` | The [engines](Engine) `ort` and `ort-cuda` |
+//! | `remote` | The device kind and the step `remote`, for servers of the Open Inference Protocol |
 //! | `cuda` | The engine `cuda` |
 
 #![forbid(unsafe_code)]

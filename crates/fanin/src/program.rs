@@ -125,7 +125,8 @@ impl Program {
         self.inline_below
     }
 
-    pub(crate) fn default_device(&self) -> Option<&'static str> {
+    /// The built-in device that runs it unless its node is placed, if it is a closure or a graph.
+    pub fn default_device(&self) -> Option<&'static str> {
         self.default_device
     }
 }

@@ -6,5 +6,6 @@ mod devices;
 mod lines;
 mod partition;
 mod run;
+mod serve;
 mod support;
 mod views;

@@ -3,6 +3,8 @@
 mod node;
 mod read;
 mod registry;
+#[cfg(feature = "remote")]
+mod remote;
 mod resolve;
 mod settings;
 mod source;

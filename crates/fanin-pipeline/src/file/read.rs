@@ -45,8 +45,11 @@ pub(super) fn pipeline(
     let mut nodes = Vec::new();
     for (name, table) in node_tables {
         let node = nodes.push_mut(Node::read(name, table, registry, &known)?);
-        if node.devices.is_empty() && node.program.as_ref().and_then(Model::of).is_some() {
-            if devices.is_empty() {
+        // A step that is a closure has a place of its own.
+        if node.devices.is_empty()
+            && node.program.as_ref().is_some_and(|it| it.default_device().is_none())
+        {
+            if devices.is_empty() && node.program.as_ref().and_then(Model::of).is_some() {
                 let embedded = Planned::Engine(Engine::Embedded, Default::default());
                 devices.push((Engine::Embedded.to_string(), 0, embedded));
             }

@@ -14,6 +14,7 @@ use crate::steps;
 /// The step that merges branches, which needs no program.
 pub(super) const MERGE: &str = "first-present";
 
+type Makers<T> = IndexMap<String, Maker<T>>;
 type Maker<T> = Arc<dyn Fn(&mut Settings<'_>) -> anyhow::Result<T> + Send + Sync>;
 
 /// The steps and the kinds of device that a pipeline file can name: the built-in ones, and your own.
@@ -37,8 +38,8 @@ type Maker<T> = Arc<dyn Fn(&mut Settings<'_>) -> anyhow::Result<T> + Send + Sync
 #[derive(Clone)]
 #[must_use]
 pub struct Registry {
-    steps: IndexMap<String, Maker<Program>>,
-    kinds: IndexMap<String, Maker<Vec<Arc<dyn Device>>>>,
+    steps: Makers<Program>,
+    kinds: Makers<Vec<Arc<dyn Device>>>,
 }
 
 /// A device of a file. An engine is made only at load, so that a file can be read where it is missing.
@@ -50,7 +51,12 @@ pub(super) enum Planned {
 impl Registry {
     /// The built-in ones.
     pub fn new() -> Self {
-        Self { steps: IndexMap::new(), kinds: IndexMap::new() }
+        let registry = Self { steps: IndexMap::new(), kinds: IndexMap::new() };
+        #[cfg(feature = "remote")]
+        let registry = registry
+            .step("remote", super::remote::program)
+            .replicas("remote", super::remote::devices);
+        registry
             .step("tokenize", tokenize)
             .step("mean-pool", |_| Ok(steps::mean_pool()))
             .step("normalize", |_| Ok(steps::normalize()))
@@ -74,12 +80,20 @@ impl Registry {
 
     /// Lets a device say `kind = KIND`, in place of any other of that kind. `make` may block.
     pub fn device<D: Device>(
-        mut self,
+        self,
         kind: impl Into<String>,
         make: impl Fn(&mut Settings<'_>) -> anyhow::Result<D> + Send + Sync + 'static,
     ) -> Self {
-        self.kinds
-            .insert(kind.into(), Arc::new(move |settings| Ok(vec![Arc::new(make(settings)?)])));
+        self.replicas(kind, move |settings| Ok(vec![Arc::new(make(settings)?)]))
+    }
+
+    /// As [`Registry::device`], for a kind that stands for several replicas.
+    pub fn replicas(
+        mut self,
+        kind: impl Into<String>,
+        make: impl Fn(&mut Settings<'_>) -> anyhow::Result<Vec<Arc<dyn Device>>> + Send + Sync + 'static,
+    ) -> Self {
+        self.kinds.insert(kind.into(), Arc::new(make));
         self
     }
 

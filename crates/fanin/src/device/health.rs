@@ -34,15 +34,18 @@ impl Health {
     /// to another replica if there is one. It must still drop each `Call` once nothing touches that
     /// call's memory, or shutdown waits for it.
     pub fn fail(&self, cause: impl Into<anyhow::Error>) -> Error {
-        let message = format!("device {:?} is lost", self.0.device);
-        let error = Error::caused_by(ErrorKind::DeviceLost, message, cause.into());
-        let first = {
-            let mut fault = self.0.fault.lock();
-            self.0.is_lost.store(true, Release);
-            fault.get_or_insert_with(|| error.clone()).clone()
-        };
+        let first = self.withdraw(cause);
         self.0.lost.notify_waiters();
         first
+    }
+
+    /// As [`Health::fail`], but the calls that the device has may finish, as on a server that drains.
+    pub fn withdraw(&self, cause: impl Into<anyhow::Error>) -> Error {
+        let message = format!("device {:?} is lost", self.0.device);
+        let error = Error::caused_by(ErrorKind::DeviceLost, message, cause.into());
+        let mut fault = self.0.fault.lock();
+        self.0.is_lost.store(true, Release);
+        fault.get_or_insert_with(|| error.clone()).clone()
     }
 
     /// Puts the device back in the rotation, for one that can come back, such as a server.

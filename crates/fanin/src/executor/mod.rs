@@ -30,7 +30,7 @@ use crate::{CancellationToken, Error, ErrorKind, Graph, Limits, Plan, Result};
 /// It needs no runtime to be built and belongs to none, so it can be a `static`. Dropping it never
 /// blocks: its threads and tasks end once its plans and runs are gone too.
 #[derive(Clone)]
-pub struct Executor(Arc<Shared>);
+pub struct Executor(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     pub(crate) admission: Turnstile,
@@ -271,6 +271,15 @@ impl Executor {
         self.0.plans().iter().flat_map(|plan| plan.states.runs()).collect()
     }
 }
+
+/// Clones are equal.
+impl PartialEq for Executor {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Executor {}
 
 impl fmt::Debug for Executor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

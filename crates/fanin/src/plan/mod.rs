@@ -16,7 +16,8 @@ use crate::error::error;
 use crate::graph::Key;
 use crate::outline::Outline;
 use crate::{
-    Graph, IntoRequest, Port, Request, Result, Run, Runs, Sequence, Spec, Tensor, TensorMut,
+    Executor, Graph, IntoRequest, Port, Request, Result, Run, Runs, Sequence, Spec, Tensor,
+    TensorMut,
 };
 
 /// A graph that is loaded on its devices and ready to run. Cheap to clone.
@@ -114,6 +115,11 @@ impl Plan {
         let plan = self.current();
         plan.check_open()?;
         plan.fault().map_or(Ok(()), Err)
+    }
+
+    /// The executor that it is loaded on.
+    pub fn executor(&self) -> Executor {
+        Executor(self.current().executor.clone())
     }
 
     /// What its graph consists of, to list or to draw.

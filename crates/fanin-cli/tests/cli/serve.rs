@@ -1,0 +1,95 @@
+//! `fanin serve`, and pipelines that use it.
+
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use crate::support::{FANIN, Folder};
+
+/// Killed when dropped.
+struct Served {
+    child: Child,
+    grpc: String,
+}
+
+impl Served {
+    fn start(folder: &Folder, targets: &[&str]) -> Self {
+        let mut command = Command::new(FANIN);
+        command.current_dir(&folder.0).arg("serve").args(targets).args(["--grpc", "0"]);
+        let mut child =
+            command.env("FANIN_TOKEN", "sesame").stderr(Stdio::piped()).spawn().unwrap();
+        let line = BufReader::new(child.stderr.take().unwrap()).lines().next().unwrap().unwrap();
+        assert!(line.contains("gRPC on http://127.0.0.1:"), "{line}");
+        Self { child, grpc: line.rsplit(' ').next().unwrap().into() }
+    }
+
+    fn as_device(&self) -> String {
+        format!("kind = \"remote\"\nendpoints = \"{}\"\ntoken_env = \"TOKEN\"", self.grpc)
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+fn run_with(folder: &Folder, token: &str, arguments: &str) -> (i32, String, String) {
+    folder.run(Command::new(FANIN).env("TOKEN", token), arguments)
+}
+
+#[test]
+fn a_written_partition_runs_on_a_server_once_its_device_is_remote() {
+    let folder = Folder::new();
+    assert_eq!(folder.fanin("partition add.onnx --parts 2 --out parts").0, 0);
+    let served = Served::start(&folder, &["parts/part0.onnx", "parts/part1.onnx"]);
+    let text = fs::read_to_string(folder.path("parts/pipeline.toml")).unwrap();
+    fs::write(
+        folder.path("parts/pipeline.toml"),
+        text.replace("kind = \"embedded\"", &served.as_device()),
+    )
+    .unwrap();
+
+    let arguments = "run parts/pipeline.toml --inputs both.npz";
+    assert_eq!(
+        run_with(&folder, "sesame", arguments),
+        folder.fanin("run add.onnx --inputs both.npz")
+    );
+    let (code, _, stderr) = run_with(&folder, "guess", &format!("{arguments} -vv"));
+    assert!(
+        code == 1 && stderr.contains("access is refused") && !stderr.contains("guess"),
+        "{stderr}"
+    );
+}
+
+#[test]
+fn a_remote_step_takes_its_signature_from_the_server() {
+    let folder = Folder::new();
+    let served = Served::start(&folder, &["echo.toml"]);
+    let node = "nodes.there = { step = 'remote', name = 'echo', inputs = { text = 'words' } }";
+    let text =
+        format!("format = 1\ninputs.words = {{}}\n{node}\noutputs.back = 'there'\n[devices.far]\n");
+    fs::write(folder.path("p.toml"), text + &served.as_device()).unwrap();
+    let ran = run_with(&folder, "sesame", "run p.toml --text words=hello --json");
+    assert_eq!(ran, (0, "{\"back\":[\"hello\"]}\n".into(), "".into()));
+}
+
+#[cfg(unix)]
+#[test]
+fn sigterm_exits_0() {
+    let mut served = Served::start(&Folder::new(), &["add.onnx"]);
+    assert!(
+        Command::new("sh")
+            .args(["-c", &format!("kill -TERM {}", served.child.id())])
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert_eq!(served.child.wait().unwrap().code(), Some(0));
+}
+
+#[test]
+fn targets_of_one_stem_are_refused() {
+    let (code, _, stderr) = Folder::new().fanin("serve add.onnx ./add.onnx --http 0");
+    assert!(code == 1 && stderr.contains(r#"two targets would be served as "add""#), "{stderr}");
+}

@@ -1,0 +1,136 @@
+//! A device that is a server of the protocol.
+
+mod endpoints;
+mod kernel;
+mod link;
+mod probe;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+pub use endpoints::Endpoints;
+use fanin::{Device, DeviceInfo, Kernel, LoadContext, Program, Signature, async_trait};
+use futures::FutureExt;
+use futures::future::select_ok;
+
+use self::kernel::RemoteKernel;
+use self::link::Link;
+use crate::wire::from_metadata;
+use crate::wire::messages::{ModelMetadata, Query};
+
+/// The model that a server calls `name`, in the version that the server chooses.
+///
+/// Its signature comes from the server's metadata, unless [`Program::with_signature`] declares one.
+pub fn model(name: &str) -> Program {
+    model_version(name, "")
+}
+
+/// As [`model`], in one version.
+pub fn model_version(name: &str, version: &str) -> Program {
+    Program::new(format!("model {name:?}"), Model { name: name.into(), version: version.into() })
+}
+
+#[derive(Clone, PartialEq)]
+struct Model {
+    name: String,
+    version: String,
+}
+
+impl Model {
+    /// An ONNX file goes by its stem, as `fanin serve` names it, and any other program by its node's name.
+    fn of(program: &Program, node: &str) -> Self {
+        let stem = program
+            .label()
+            .strip_suffix(".onnx")
+            .and_then(|it| Path::new(it).file_name()?.to_str());
+        let unnamed = || Self { name: stem.unwrap_or(node).into(), version: String::new() };
+        program.payload().cloned().unwrap_or_else(unnamed)
+    }
+
+    fn query(&self) -> Query {
+        Query { name: self.name.clone(), version: self.version.clone() }
+    }
+}
+
+/// One gRPC endpoint, as a device. [`Endpoints`] makes one with options, or several as replicas.
+///
+/// It runs a [`model`]. Given another program, such as a part of a partition, it runs the model that is named
+/// as the program's ONNX file or else as its node. It connects on the runtime that loads the first, and
+/// reconnects by itself.
+#[derive(Clone)]
+pub struct Remote {
+    link: Arc<Link>,
+    /// Itself and its replicas.
+    group: Arc<[Arc<Link>]>,
+    slots: usize,
+}
+
+impl Remote {
+    /// The server at `address`, such as `http://127.0.0.1:8001`, with the default options.
+    ///
+    /// # Errors
+    /// If `address` is not such a URL.
+    pub fn new(address: &str) -> anyhow::Result<Self> {
+        Ok(Endpoints::new([address]).devices()?.remove(0))
+    }
+}
+
+#[async_trait]
+impl Device for Remote {
+    fn info(&self) -> DeviceInfo {
+        DeviceInfo::new().slots(self.slots)
+    }
+
+    async fn load(
+        &self,
+        program: &Program,
+        context: &LoadContext<'_>,
+    ) -> anyhow::Result<Arc<dyn Kernel>> {
+        let model = Model::of(program, context.node());
+        // From any replica, so that one that is down can join later.
+        let asked = self.group.iter().map(|link| link.metadata(model.query()).boxed());
+        let (metadata, _) = select_ok(asked).await?;
+        let signature = program.signature().cloned().map_or_else(|| signature(&metadata), Ok);
+        let signature =
+            signature.with_context(|| format!("{}: model {:?}", self.link.address, model.name));
+        let signature = signature.map_err(|cause| anyhow::anyhow!("{cause:#}"))?;
+        for port in signature.inputs().iter().chain(signature.outputs()) {
+            ensure!(
+                port.ty().spec().is_some(),
+                "{:?} is {}, which cannot be sent",
+                port.name(),
+                port.ty()
+            );
+        }
+        let watch = probe::watch(&self.link, model.clone(), context.health()).await;
+        Ok(Arc::new(RemoteKernel {
+            link: self.link.clone(),
+            model,
+            info: signature.into(),
+            _watch: watch,
+        }))
+    }
+}
+
+fn signature(metadata: &ModelMetadata) -> anyhow::Result<Signature> {
+    ensure!(
+        !metadata.outputs.is_empty(),
+        "its metadata lists no outputs, so declare its signature"
+    );
+    let mut signature = Signature::new();
+    for tensor in &metadata.inputs {
+        signature = signature.input(&*tensor.name, from_metadata(tensor)?);
+    }
+    for tensor in &metadata.outputs {
+        signature = signature.output(&*tensor.name, from_metadata(tensor)?);
+    }
+    Ok(signature)
+}
+
+impl fmt::Debug for Remote {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Remote").field(&self.link.address).finish()
+    }
+}

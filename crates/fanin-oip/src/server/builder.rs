@@ -1,0 +1,126 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::ensure;
+use fanin::Plan;
+
+use super::{Gate, Model, Server, Shared};
+use crate::wire::MAX_MESSAGE_BYTES;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub(super) message_bytes: usize,
+    pub(super) buffered_bytes: usize,
+    pub(super) connections: usize,
+    pub(super) patience: Duration,
+    pub(super) drain: Duration,
+}
+
+/// Options for a [`Server`].
+#[must_use]
+pub struct ServerBuilder {
+    models: Vec<Model>,
+    token: Option<String>,
+    limits: Limits,
+}
+
+impl ServerBuilder {
+    pub(super) fn new() -> Self {
+        let (patience, drain) = (Duration::from_secs(30), Duration::from_secs(25));
+        let limits = Limits {
+            message_bytes: MAX_MESSAGE_BYTES,
+            buffered_bytes: 1 << 30,
+            connections: 1000,
+            patience,
+            drain,
+        };
+        Self { models: Vec::new(), token: None, limits }
+    }
+
+    /// Serves `plan` as the model `name`. Its version is the plan's.
+    pub fn model(mut self, name: impl Into<String>, plan: Plan) -> Self {
+        self.models.push(Model { name: name.into(), plan });
+        self
+    }
+
+    /// Requires `authorization: Bearer TOKEN` for everything but the server's liveness and readiness.
+    pub fn bearer_token(mut self, token: impl Into<String>) -> Self {
+        self.token = Some(token.into());
+        self
+    }
+
+    /// The largest request, on the wire and as tensors in memory. The default is 256 MiB.
+    pub fn max_message_bytes(mut self, bytes: usize) -> Self {
+        self.limits.message_bytes = bytes;
+        self
+    }
+
+    /// How many bytes all unanswered requests may have together, but at least one largest message. The
+    /// default is 1 GiB.
+    pub fn max_buffered_bytes(mut self, bytes: usize) -> Self {
+        self.limits.buffered_bytes = bytes;
+        self
+    }
+
+    /// How many connections [`Server::serve`] keeps open. It closes further ones at once. The default is 1,000.
+    pub fn max_connections(mut self, connections: usize) -> Self {
+        self.limits.connections = connections;
+        self
+    }
+
+    /// How long a request may take to arrive, plus a second for every 64 KiB, and how long a connection may
+    /// be idle. The default is 30 seconds.
+    pub fn client_timeout(mut self, timeout: Duration) -> Self {
+        self.limits.patience = timeout;
+        self
+    }
+
+    /// How long [`Server::serve`] drains before it drops what is left. The default is 25 seconds.
+    pub fn drain_timeout(mut self, timeout: Duration) -> Self {
+        self.limits.drain = timeout;
+        self
+    }
+
+    /// Builds the server.
+    ///
+    /// # Errors
+    /// If a name is empty, repeated or holds a slash, a plan takes or gives a Rust value, the token is not
+    /// printable ASCII, or a limit is zero.
+    pub fn build(self) -> anyhow::Result<Server> {
+        let Self { models, token, mut limits } = self;
+        for (index, Model { name, plan }) in models.iter().enumerate() {
+            ensure!(!name.is_empty() && !name.contains('/'), "a model cannot be named {name:?}");
+            ensure!(
+                models[..index].iter().all(|it| it.name != *name),
+                "two models are named {name:?}"
+            );
+            let outline = plan.outline();
+            for port in outline.inputs.iter().filter(|it| !it.is_optional()).chain(&outline.outputs)
+            {
+                let (value, ty) = (port.name(), port.ty());
+                ensure!(
+                    ty.spec().is_some(),
+                    "model {name:?}: {value:?} is {ty}, which cannot be sent"
+                );
+            }
+        }
+        let is_printable =
+            |token: &String| !token.is_empty() && token.bytes().all(|it| it.is_ascii_graphic());
+        ensure!(token.iter().all(is_printable), "a token must be printable ASCII without spaces");
+        ensure!(
+            limits.message_bytes.min(limits.connections) > 0 && !limits.patience.is_zero(),
+            "a limit is zero"
+        );
+        // Longer ones could overflow the clock.
+        limits.patience = limits.patience.min(Duration::from_secs(1 << 30));
+        let gate = Gate::new(token, limits);
+        Ok(Server(Arc::new(Shared { models, limits, gate, inferences: Default::default() })))
+    }
+}
+
+impl fmt::Debug for ServerBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ServerBuilder").field("limits", &self.limits).finish_non_exhaustive()
+    }
+}

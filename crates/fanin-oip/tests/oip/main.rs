@@ -1,0 +1,8 @@
+//! Both sides of the protocol, against each other and against bytes written by hand.
+
+mod grpc;
+mod limits;
+mod remote;
+mod replicas;
+mod rest;
+mod support;
