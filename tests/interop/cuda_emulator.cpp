@@ -148,6 +148,8 @@ int nvrtcCompileProgram(Program* program) {
 }
 int nvrtcGetPTXSize(Program* program, size_t* out) { return give(out, program->ptx.size() + 1); }
 int nvrtcGetPTX(Program* program, char* out) { return strcpy(out, program->ptx.c_str()), ok; }
+int nvrtcGetCUBINSize(Program* program, size_t* out) { return nvrtcGetPTXSize(program, out); }
+int nvrtcGetCUBIN(Program* program, char* out) { return nvrtcGetPTX(program, out); }
 int nvrtcGetProgramLogSize(Program* program, size_t* out) { return give(out, program->log.size() + 1); }
 int nvrtcGetProgramLog(Program* program, char* out) { return strcpy(out, program->log.c_str()), ok; }
 int nvrtcDestroyProgram(Program** program) { return delete *program, ok; }

@@ -11,6 +11,7 @@ mod picture;
 mod placing;
 mod run;
 mod serve;
+mod stop;
 mod target;
 mod terms;
 

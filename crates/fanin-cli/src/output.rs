@@ -8,6 +8,8 @@ use anyhow::{Context, ensure};
 use fanin_pipeline::Draft;
 use tracing_subscriber::EnvFilter;
 
+use crate::target::Target;
+
 /// A reader that has left is no error.
 pub fn print(lines: impl IntoIterator<Item = impl Display>) -> anyhow::Result<()> {
     let mut stdout = io::BufWriter::new(io::stdout().lock());
@@ -65,12 +67,13 @@ pub fn start_logging(verbosity: u8) {
 pub fn check_writable<'a>(
     wanted: impl IntoIterator<Item = &'a PathBuf>,
     read: impl IntoIterator<Item = &'a PathBuf>,
+    target: &Target,
 ) -> anyhow::Result<()> {
     let resolve = |path: &Path| path.canonicalize().or_else(|_| std::path::absolute(path)).ok();
     let mut used: Vec<_> = read.into_iter().map(|path| resolve(path)).collect();
     for path in wanted {
-        let is_source = |it| ["onnx", "data", "onnx_data", "toml"].iter().any(|own| it == *own);
-        let is_source = path.extension().is_some_and(is_source) || path.ends_with("tokenizer.json");
+        let is_source =
+            path.extension().is_some_and(|it| it == "onnx" || it == "toml") || target.reads(path);
         ensure!(!is_source, "cannot write {}: that names a model's file", path.display());
         ensure!(
             !used.contains(&resolve(path)),

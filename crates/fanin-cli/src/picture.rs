@@ -48,7 +48,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
                 crate::usage("the name of --output says no kind of picture; give --format")
             }
         };
-    let mut outline = args.target.read().await?.graph().outline();
+    let target = args.target.read().await?;
+    let mut outline = target.graph().outline();
     if let Some(path) = &args.trace {
         add_times(&mut outline, path)
             .with_context(|| format!("cannot use the trace {}", path.display()))?;
@@ -59,7 +60,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         Format::Svg => outline.svg(),
     };
     let Some(path) = &args.output else { return output::print([picture.trim_end()]) };
-    output::check_writable([path], args.trace.iter().chain([&args.target.target]))?;
+    output::check_writable([path], args.trace.iter().chain([&args.target.target]), &target)?;
     Draft::create(path)?.finish(|file| Ok(file.write_all(picture.as_bytes())?)).map(drop)
 }
 
@@ -72,6 +73,7 @@ struct TraceFile {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Event {
+    name: String,
     cat: String,
     dur: f64,
     args: Place,
@@ -84,15 +86,15 @@ struct Place {
     node: String,
 }
 
-/// Each node's time on its device, for each run.
+/// Each node's time in calls and downloads, for each run. A device's own copies are inside its calls.
 fn add_times(outline: &mut Outline, path: &Path) -> anyhow::Result<()> {
     let file: TraceFile = serde_json::from_slice(&std::fs::read(path)?)?;
     let mut totals = HashMap::<_, (f64, u32)>::new();
-    for Event { cat, dur, args } in
+    for Event { name, cat, dur, args } in
         file.trace_events.into_iter().filter(|it| it.args.graph == outline.name)
     {
         let (micros, runs) = totals.entry(args.node).or_default();
-        *micros += if cat == "compute" { dur } else { 0.0 };
+        *micros += if cat == "compute" || cat == "copy" && name == "download" { dur } else { 0.0 };
         *runs += u32::from(cat == "node");
     }
     for node in &mut outline.nodes {

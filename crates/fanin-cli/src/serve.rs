@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use fanin::Executor;
 use fanin_oip::{Listeners, Server, ServerBuilder};
+use futures::FutureExt;
 use tokio::net::TcpListener;
 
 use crate::placing::Placing;
@@ -99,9 +100,9 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         server = server.model(&*name, target.load(Executor::builder().measure(true)).await?.1);
         names.push(name);
     }
-    let (server, stop) = (server.build()?, stop_signal()?);
+    let (server, stop) = (server.build()?, crate::stop::signal_to_stop()?);
     output::note(format_args!("serving {names:?}: {}", places.join(", ")));
-    server.serve(listeners, stop).await;
+    server.serve(listeners, stop.map(|()| output::note("draining"))).await;
     Ok(())
 }
 
@@ -129,23 +130,4 @@ fn limited(args: &Args) -> ServerBuilder {
     let server = args.max_connections.into_iter().fold(server, ServerBuilder::max_connections);
     let server = args.client_timeout.into_iter().fold(server, ServerBuilder::client_timeout);
     args.drain_timeout.into_iter().fold(server, ServerBuilder::drain_timeout)
-}
-
-#[cfg(unix)]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    Ok(async move {
-        tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
-        }
-        output::note("draining");
-    })
-}
-
-#[cfg(not(unix))]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    Ok(async { _ = tokio::signal::ctrl_c().await })
 }

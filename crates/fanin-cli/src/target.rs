@@ -54,6 +54,17 @@ impl Target {
         }
     }
 
+    /// Whether `file` is one of its models, their weights, or another file that a pipeline names.
+    pub fn reads(&self, file: &Path) -> bool {
+        let named = if let Self::Pipeline(pipeline) = self { pipeline.files() } else { Vec::new() };
+        let is_file = |own: &PathBuf| {
+            own.canonicalize().is_ok_and(|own| file.canonicalize().is_ok_and(|it| it == own))
+        };
+        let nodes = self.graph().outline().nodes;
+        named.iter().any(is_file)
+            || nodes.iter().filter_map(|it| Model::of(&it.program)).any(|it| it.reads(file))
+    }
+
     /// Each one's name, and its engine if it is one.
     pub fn devices(&self) -> Vec<(String, Option<Engine>)> {
         match self {

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::{Arc, OnceLock};
-use std::thread::{self, Thread};
+use std::thread::{self, JoinHandle, Thread};
 
 use anyhow::Result;
 use fanin::{Health, MemorySpace};
@@ -21,6 +21,7 @@ use crate::watcher::Watched;
 pub(crate) struct Gpu {
     pub(crate) shared: Arc<Watched>,
     watcher: Thread,
+    watching: Option<JoinHandle<()>>,
     pub(crate) space: MemorySpace,
     pub(crate) options: CudaBuilder,
     pub(crate) peers: Mutex<Vec<MemorySpace>>,
@@ -65,7 +66,8 @@ impl Gpu {
         });
         let watched = shared.clone();
         let watcher = thread::Builder::new().name("fanin-cuda".into());
-        let watcher = watcher.spawn(move || watched.watch())?.thread().clone();
+        let watching = watcher.spawn(move || watched.watch())?;
+        let watcher = watching.thread().clone();
         for pool in [&shared.device_memory, &shared.pinned_memory] {
             _ = pool.janitor.set(watcher.clone());
         }
@@ -74,6 +76,7 @@ impl Gpu {
         Ok(Self {
             shared,
             watcher,
+            watching: Some(watching),
             space,
             options,
             peers,
@@ -159,6 +162,11 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         self.shared.is_closed.store(true, Release);
         self.watcher.unpark();
+        // Otherwise the watcher could still be in CUDA's libraries while `exit` takes them down.
+        let is_idle = !self.shared.streams.iter().any(|stream| stream.has_jobs());
+        if is_idle && thread::current().id() != self.watcher.id() {
+            _ = self.watching.take().map(JoinHandle::join);
+        }
     }
 }
 

@@ -18,6 +18,9 @@ use crate::program::{Body, Payload};
 use crate::resident::{Allocation, Resident};
 use crate::stream::{Fence, Stream};
 
+/// A call whose outputs are over one part in this many of the memory replies only at its end.
+const EARLY_SHARE: u64 = 256;
+
 /// A call keeps its run, and so this, until its work has ended.
 pub(crate) struct Loaded {
     gpu: Arc<Gpu>,
@@ -75,7 +78,10 @@ impl Loaded {
         let memory = work.into_memory();
         let outputs = memory.outputs.clone();
 
-        let is_early = enqueued.is_ok() && call.may_reply_early();
+        // A chain that runs ahead holds all its outputs at once.
+        let bytes: usize = outputs.iter().map(|output| output.bytes).sum();
+        let is_small = bytes as u64 <= self.gpu.shared.driver.info().memory / EARLY_SHARE;
+        let is_early = enqueued.is_ok() && is_small && call.may_reply_early();
         let is_awaited = !is_early || call.reader_count() > 1;
         let (sender, ended) = (!is_early).then(oneshot::channel).unzip();
         let job = move |outcome: Result<(), Error>| {

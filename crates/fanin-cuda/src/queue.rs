@@ -30,10 +30,10 @@ impl QueueFactory for Cuda {
         drop(slots);
 
         // A thread, since a copy from memory that is not pinned blocks.
-        let (gpu, (sender, batches)) = (self.0.clone(), mpsc::channel());
-        let uploading = move || batches.iter().for_each(|(batch, it)| upload(&gpu, batch, it));
+        let (sender, batches) = mpsc::channel();
+        let uploading = move || batches.iter().for_each(|(gpu, batch, it)| upload(&gpu, batch, it));
         std::thread::Builder::new().name("fanin-cuda-upload".into()).spawn(uploading)?;
-        Ok(Some(Box::new(Sender(sender))))
+        Ok(Some(Box::new(Sender(self.0.clone(), sender))))
     }
 
     async fn shutdown(&self) {
@@ -51,11 +51,12 @@ fn reserve(gpu: &Gpu, port: &Port, count: usize) -> Result<Vec<Allocation>> {
     (0..count).map(|_| Allocation::new(gpu, dtype, &shape)).collect()
 }
 
-struct Sender(mpsc::Sender<(Batch, Upload)>);
+/// The thread holds the GPU only while it has a batch, so that it is not the one to close it.
+struct Sender(Arc<Gpu>, mpsc::Sender<(Arc<Gpu>, Batch, Upload)>);
 
 impl Uploader for Sender {
     fn start(&self, batch: Batch, upload: Upload) {
-        _ = self.0.send((batch, upload));
+        _ = self.1.send((self.0.clone(), batch, upload));
     }
 }
 

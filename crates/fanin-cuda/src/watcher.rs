@@ -39,7 +39,8 @@ pub(crate) struct Watched {
 }
 
 impl Watched {
-    pub(crate) fn watch(&self) {
+    pub(crate) fn watch(self: &Arc<Self>) {
+        let mut helper = None::<thread::JoinHandle<()>>;
         let mut marks = vec![None; self.streams.len()];
         let (mut ended, mut last_news, mut last_chores) =
             (Vec::new(), Instant::now(), Instant::now());
@@ -52,9 +53,16 @@ impl Watched {
                 last_news = now;
             }
             let is_spinning = now - last_news < SPIN;
-            if is_idle && !is_spinning || now - last_chores > CHORES_DUE {
+            if is_idle && !is_spinning {
                 self.do_chores();
                 last_chores = now;
+            } else if now - last_chores > CHORES_DUE
+                && helper.as_ref().is_none_or(|it| it.is_finished())
+            {
+                // They wait for the GPU's longest kernel, and calls that have ended must not.
+                let watched = self.clone();
+                (helper, last_chores) =
+                    (thread::Builder::new().spawn(move || watched.do_chores()).ok(), now);
             }
             match (is_idle, is_spinning) {
                 (true, _) if is_closed => return,

@@ -17,7 +17,7 @@
 //!
 //! // The graph, as a model for others.
 //! let server = Server::builder().model("classify", plan).build()?;
-//! let app = axum::Router::new().merge(server.router());
+//! let app: axum::Router = axum::Router::new().merge(server.router());
 //! # Ok(()) }
 //! ```
 //!

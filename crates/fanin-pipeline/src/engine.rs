@@ -19,7 +19,7 @@ pub enum Engine {
     /// `cuda`: tract on GPU 0, which needs the feature `cuda`.
     Cuda,
     /// `ort-cuda` or `ort-cuda:N`: ONNX Runtime on that GPU, which needs the feature `ort`. Operators
-    /// that its CUDA provider leaves, such as those on shapes, run on the CPU.
+    /// that its CUDA provider leaves, such as those on shapes, run on the CPU, and TF32 is off.
     OrtCuda(u16),
 }
 
@@ -97,7 +97,7 @@ impl Engine {
         use fanin_onnx::{Ort, ort};
         let mut device = Ort::new().flush_to_zero(options.flush_to_zero.unwrap_or(false));
         if let Self::OrtCuda(gpu) = self {
-            let provider = ort::ep::CUDA::default().with_device_id(gpu.into());
+            let provider = ort::ep::CUDA::default().with_device_id(gpu.into()).with_tf32(false);
             device = device.provider(provider).allow_cpu_fallback(true);
         }
         let device = options.library.iter().fold(device, Ort::library);

@@ -107,6 +107,8 @@ async fn a_mistake_is_named_with_its_line() {
         ("best.indices", "best", r#":6: node "best" has several outputs: ["best.values", "#),
         ("best = \"best", "scores = \"best", r#":6: output "scores" needs a name that no other"#),
         ("k = 2", "k = 'two'", r#":11: node "best": `k`: invalid type: string "two""#),
+        ("k = 2", "k = 2\nmodel = 'm.onnx'", r#":12: node "best": there is no key "model""#),
+        ("first = {", "blocking = {", r#":45: device "blocking": a built-in device has that name"#),
         ("k = 2\n", "", r#":9: node "best": `k` is missing"#),
         (
             "step = \"top",
@@ -163,4 +165,13 @@ async fn a_mistake_is_named_with_its_line() {
             load(&FORMAT_1.replacen(right, wrong, 1), &mocks).await.unwrap_err().to_string();
         assert!(error.contains("p.toml:") && error.contains(message), "{wrong}: {error}");
     }
+}
+
+#[tokio::test]
+async fn steps_along_the_last_axis_keep_a_known_shape() {
+    let text = FORMAT_1.replace("[\"either\"]", "[\"model\"]");
+    let (_executor, plan) = load(&text, &[MockDevice::new(), MockDevice::new()]).await.unwrap();
+    let types: Vec<_> =
+        plan.graph().outline().outputs.iter().map(|port| port.ty().to_string()).collect();
+    assert_eq!(types, ["i64[batch, 2]", "f32[batch, width]"]);
 }

@@ -78,6 +78,12 @@ pub async fn offer(
     }
     runs.join_all().await.into_iter().for_each(|result| tally.count(result));
     tally.elapsed = start.elapsed();
+    if let Pace::Rate(rate) = pace {
+        // The last run has its interval too.
+        let started =
+            tally.latencies.len() as u64 + tally.failures.values().map(|it| it.0).sum::<u64>();
+        tally.elapsed = tally.elapsed.max(Duration::try_from_secs_f64(started as f64 / rate)?);
+    }
     tally.latencies.sort_unstable();
     Ok(tally)
 }

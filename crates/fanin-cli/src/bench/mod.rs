@@ -65,8 +65,12 @@ fn extent(text: &str) -> anyhow::Result<(String, usize)> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    output::check_writable(&args.terms.trace, args.inputs.files().chain([&args.target.target]))?;
     let target = args.target.read().await?;
+    output::check_writable(
+        &args.terms.trace,
+        args.inputs.files().chain([&args.target.target]),
+        &target,
+    )?;
     let inputs = all_inputs(&args, target.graph())?;
     let (executor, plan) = target.load(Executor::builder().measure(true)).await?;
     plan.run(inputs::request(&inputs)).await.context("the first run, which warms up, failed")?;

@@ -96,7 +96,7 @@ impl Text {
             Some(draft) => tokio::select! {
                 tally = write(results, &graph, draft.file(), &progress) => tally,
                 // Returning removes the draft.
-                _ = tokio::signal::ctrl_c() => bail!("interrupted, so nothing is saved"),
+                () = crate::stop::signal_to_stop()? => bail!("interrupted, so nothing is saved"),
             },
         };
         let Tally { lines, failures, first_failure } = match tally {

@@ -40,20 +40,19 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let extension = args.output.as_ref().and_then(|path| path.extension()?.to_str());
-    match (extension, &args.lines) {
-        (Some("npy" | "npz"), Some(_)) => crate::usage("--lines writes JSON Lines, not arrays"),
-        (Some("npy"), None) => {
-            crate::usage("--output saves a .npz archive, with an array for each output")
+    match (extension(&args).as_deref(), &args.lines) {
+        _ if args.output.as_ref().is_some_and(|path| path.as_os_str() == "-") => {
+            crate::usage("leave --output out to write to standard output")
         }
-        _ => {}
+        (Some("npy" | "npz"), Some(_)) => crate::usage("--lines writes JSON Lines, not arrays"),
+        (Some("npz" | "json") | None, None) | (_, Some(_)) => {}
+        (Some(_), None) => crate::usage("--output saves a .npz archive or a .json file"),
     }
-    let read =
-        args.inputs.files().chain([&args.target.target]).chain(args.lines.iter().map(|it| &it.1));
-    output::check_writable(args.output.iter().chain(&args.terms.trace), read)?;
-
     // The inputs are read before the slow part, so that a mistake in them shows at once.
     let target = args.target.read().await?;
+    let read =
+        args.inputs.files().chain([&args.target.target]).chain(args.lines.iter().map(|it| &it.1));
+    output::check_writable(args.output.iter().chain(&args.terms.trace), read, &target)?;
     let (graph, inputs) = (target.graph(), args.inputs.read(target.graph())?);
     let text = args
         .lines
@@ -89,6 +88,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     result.and(saved.unwrap_or(Ok(())))
 }
 
+fn extension(args: &Args) -> Option<String> {
+    Some(args.output.as_ref()?.extension()?.to_string_lossy().to_lowercase())
+}
+
 fn deliver(args: &Args, graph: &Graph, outputs: &Outputs) -> anyhow::Result<()> {
     let all = || graph.outputs().map(|name| (name, outputs.tensor(name).ok()));
     let present = || all().filter_map(|(name, tensor)| Some((name, tensor?)));
@@ -112,7 +115,7 @@ fn deliver(args: &Args, graph: &Graph, outputs: &Outputs) -> anyhow::Result<()> 
         }
     }
     match &args.output {
-        Some(path) if path.extension().is_some_and(|it| it == "json") => {
+        Some(path) if extension(args).map_or(args.json, |it| it == "json") => {
             Draft::create(path)?.finish(|file| Ok(writeln!(file, "{}", json()?)?))?;
         }
         Some(path) => npy::write_archive(path, present())?,

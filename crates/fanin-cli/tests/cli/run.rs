@@ -114,6 +114,8 @@ fn bad_usage_exits_2() {
         "run add.onnx --input a=",
         "run add.onnx --device tpu",
         "run add.onnx --output out.npy",
+        "run add.onnx --output out.txt",
+        "run add.onnx --output -",
         "run add.onnx --parts 0",
         "run add.onnx --parts 2 --at sum",
         "partition add.onnx --parts 2",

@@ -82,3 +82,15 @@ fn completions_and_logging_are_there_when_asked_for() {
     let (code, _, stderr) = folder.fanin("run add.onnx --inputs both.npz -v");
     assert!(code == 0 && stderr.contains("loaded") && !stderr.contains('\x1b'), "{stderr}");
 }
+
+#[test]
+fn no_file_that_a_pipeline_names_is_replaced() {
+    let folder = Folder::new();
+    fs::rename(folder.path("add.onnx"), folder.path("model.bin")).unwrap();
+    let node = "nodes.m = { model = 'model.bin', inputs = ['a', 'b'] }";
+    let text =
+        format!("format = 1\ninputs = {{ a = {{}}, b = {{}} }}\n{node}\noutputs.y = 'm.sum'");
+    fs::write(folder.path("p.toml"), text).unwrap();
+    let (code, _, stderr) = folder.fanin("run p.toml --inputs both.npz --trace model.bin");
+    assert!(code == 1 && stderr.contains("that names a model's file"), "{stderr}");
+}

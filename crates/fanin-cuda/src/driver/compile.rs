@@ -1,12 +1,12 @@
 //! From CUDA C or PTX to a function on a GPU.
 
-use std::ffi::{CStr, CString, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, bail, ensure};
 use cudarc::driver::sys::{self, CUjit_option, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
-use cudarc::nvrtc::{self, CompileError, CompileOptions};
+use cudarc::nvrtc;
 
 use super::discover::explain;
 use super::{Function, GpuInfo};
@@ -18,11 +18,11 @@ const LOG_BYTES: usize = 16 << 10;
 pub(super) fn load(context: &Arc<CudaContext>, info: &GpuInfo, code: &Code) -> Result<Function> {
     let mut texts = [&code.source, &code.entry].into_iter().chain(&code.options);
     ensure!(!texts.any(|text| text.contains('\0')), "the code holds a NUL character");
-    let ptx = match code.language {
+    let image = match code.language {
         Language::Cuda => compile(code, info)?,
-        Language::Ptx => code.source.clone(),
+        Language::Ptx => CString::new(&*code.source)?.into_bytes_with_nul(),
     };
-    let module = Module::load(context, &CString::new(ptx)?)?;
+    let module = Module::load(context, &image)?;
     let entry = &code.entry;
     // SAFETY: the module is loaded.
     match unsafe { result::module::get_function(module.raw(), CString::new(&**entry)?) } {
@@ -36,26 +36,41 @@ pub(super) fn load(context: &Arc<CudaContext>, info: &GpuInfo, code: &Code) -> R
     }
 }
 
-fn compile(code: &Code, info: &GpuInfo) -> Result<String> {
+/// Machine code, since a driver refuses the PTX of a newer NVRTC. An option may still ask for PTX.
+fn compile(code: &Code, info: &GpuInfo) -> Result<Vec<u8>> {
     // SAFETY: loads NVRTC's library, whose initialisers are trusted like any library's.
     let has_compiler = unsafe { nvrtc::sys::is_culib_present() };
     ensure!(has_compiler, "CUDA C needs NVRTC, and libnvrtc cannot be loaded; PTX would not");
     let (major, minor) = info.capability;
-    let target = format!("--gpu-architecture=compute_{major}{minor}");
+    let target = format!("--gpu-architecture=sm_{major}{minor}");
     let has_target =
         |option: &String| ["-arch", "--gpu-arch"].iter().any(|it| option.starts_with(it));
     let target = (!code.options.iter().any(has_target)).then_some(target);
-    let options = CompileOptions {
-        options: target.into_iter().chain(code.options.iter().cloned()).collect(),
-        name: Some(format!("{}.cu", code.entry)),
-        ..CompileOptions::default()
-    };
-    match nvrtc::compile_ptx_with_opts(&code.source, options) {
-        Ok(ptx) => Ok(ptx.to_src()),
-        Err(CompileError::CompileError { log, .. }) => {
-            bail!("the CUDA C does not compile:\n{}", log.to_string_lossy().trim_end())
-        }
-        Err(cause) => Err(cause).context("NVRTC failed"),
+    let options: Vec<_> = target.into_iter().chain(code.options.iter().cloned()).collect();
+    let (source, name) =
+        (CString::new(&*code.source)?, CString::new(format!("{}.cu", code.entry))?);
+    let program = nvrtc::result::create_program(&source, Some(&name))?;
+    let bytes = |text: Vec<c_char>| text.into_iter().map(|char| char as u8).collect::<Vec<_>>();
+    // SAFETY: `program` and its source live until it is destroyed, and the buffer has the size that it gives.
+    unsafe {
+        let build = || {
+            if nvrtc::result::compile_program(program, &options).is_err() {
+                let log = bytes(nvrtc::result::get_program_log(program)?);
+                let log = CStr::from_bytes_until_nul(&log)?.to_string_lossy();
+                bail!("the CUDA C does not compile:\n{}", log.trim_end());
+            }
+            let mut size = 0;
+            nvrtc::sys::nvrtcGetCUBINSize(program, &mut size).result()?;
+            if size == 0 {
+                return Ok(bytes(nvrtc::result::get_ptx(program)?));
+            }
+            let mut cubin = vec![0_u8; size];
+            nvrtc::sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result()?;
+            Ok(cubin)
+        };
+        let image = build();
+        _ = nvrtc::result::destroy_program(program);
+        image
     }
 }
 
@@ -66,7 +81,7 @@ struct Module {
 }
 
 impl Module {
-    fn load(context: &Arc<CudaContext>, ptx: &CStr) -> Result<Self> {
+    fn load(context: &Arc<CudaContext>, image: &[u8]) -> Result<Self> {
         context.bind_to_thread().map_err(explain)?;
         let (mut log, mut module) = (vec![0_u8; LOG_BYTES + 1], std::ptr::null_mut());
         let mut options = [
@@ -74,10 +89,10 @@ impl Module {
             CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
         ];
         let mut values = [log.as_mut_ptr().cast(), LOG_BYTES as *mut c_void];
-        // SAFETY: `ptx` ends in NUL, both arrays have two entries, and the log has room for its size.
+        // SAFETY: `image` is whole machine code, or PTX that ends in NUL. Both arrays have two entries, and the log has room for its size.
         let loaded = unsafe {
             let (options, values) = (options.as_mut_ptr(), values.as_mut_ptr());
-            sys::cuModuleLoadDataEx(&mut module, ptx.as_ptr().cast(), 2, options, values).result()
+            sys::cuModuleLoadDataEx(&mut module, image.as_ptr().cast(), 2, options, values).result()
         };
         let log = CStr::from_bytes_until_nul(&log)?.to_string_lossy();
         loaded.map_err(|cause| {

@@ -6,18 +6,15 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use cudarc::cublas::{self, CudaBlas};
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUresult};
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, DriverError, LaunchConfig, result};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, LaunchConfig, result};
 use parking_lot::Mutex;
 
 use super::discover::explain;
 use super::{Address, Driver, Event, Function, GpuInfo, Memory, RawStream, compile, gpus};
 use crate::Code;
 
-/// More shared memory than this has to be asked for.
-const USUAL_SHARED_BYTES: u32 = 48 << 10;
-
 pub(crate) struct Native {
-    events: Mutex<Vec<CudaEvent>>,
+    events: Mutex<Vec<Event>>,
     context: Arc<CudaContext>,
     info: GpuInfo,
 }
@@ -30,6 +27,15 @@ impl Native {
         let context = CudaContext::new(ordinal).map_err(explain);
         let context = context.with_context(|| format!("cannot open GPU {ordinal}"))?;
         Ok(Self { events: Mutex::default(), context, info })
+    }
+}
+
+impl Drop for Native {
+    fn drop(&mut self) {
+        for event in self.events.get_mut().iter() {
+            // SAFETY: it is this driver's, and whoever could use it has gone.
+            _ = within(&self.context, || unsafe { result::event::destroy(event.0 as CUevent) });
+        }
     }
 }
 
@@ -82,8 +88,9 @@ impl Driver for Native {
     }
 
     fn event(&self) -> Result<Event> {
-        let event = self.context.new_event(None).map_err(explain)?;
-        Ok(Event(self.events.lock().push_mut(event).cu_event() as usize))
+        let create = || result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
+        let event = within(&self.context, create).map_err(explain)?;
+        Ok(*self.events.lock().push_mut(Event(event as usize)))
     }
 
     fn is_reached(&self, event: Event) -> Result<bool> {
@@ -181,13 +188,18 @@ impl RawStream for NativeStream {
         );
         // SAFETY: the caller's promise.
         self.enqueue(|stream| unsafe {
-            if shared > USUAL_SHARED_BYTES {
+            // Over 48 KiB, static memory included, it has to be asked for.
+            let wanted = shared.try_into().unwrap_or(i32::MAX);
+            let allowed = || result::function::get_function_attribute(function, most_shared);
+            if wanted > 0 && allowed()? < wanted {
                 // Another call may be about to launch with more, so the limit only rises.
                 static RAISING: Mutex<()> = Mutex::new(());
-                let (_raising, wanted) = (RAISING.lock(), shared.try_into().unwrap_or(i32::MAX));
-                if result::function::get_function_attribute(function, most_shared)? < wanted {
-                    result::function::set_function_attribute(function, most_shared, wanted)?;
-                }
+                let _raising = RAISING.lock();
+                result::function::set_function_attribute(
+                    function,
+                    most_shared,
+                    wanted.max(allowed()?),
+                )?;
             }
             result::launch_kernel(function, grid_dim, block_dim, shared, stream, arguments)
         })

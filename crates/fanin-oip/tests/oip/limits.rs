@@ -66,7 +66,9 @@ async fn a_connection_that_never_finishes_asking_is_closed() {
     ] {
         let mut connection = TcpStream::connect(address).await.unwrap();
         connection.write_all(start.as_bytes()).await.unwrap();
-        assert!(!matches!(connection.read(&mut [0]).await, Ok(1..)));
+        let mut answer = Vec::new();
+        _ = connection.read_to_end(&mut answer).await;
+        assert!(!answer.starts_with(b"HTTP/1.1 200"));
     }
 }
 

@@ -41,7 +41,7 @@ async fn calls_in_a_server_that_dies_go_to_the_other_and_it_rejoins() {
 #[tokio::test]
 async fn a_replica_that_is_down_at_load_joins_later() {
     let rig = Rig::new().await;
-    let (mut down, up) = (rig.listen().await, rig.listen().await);
+    let (mut down, up) = (Rig::new().await.listen().await, rig.listen().await);
     down.stop.cancel();
     (&mut down.task).await.unwrap();
     let plan = group([&down, &up]).await;

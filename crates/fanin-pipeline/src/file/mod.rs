@@ -13,7 +13,7 @@ mod write;
 
 use std::collections::HashMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use fanin::{Executor, ExecutorBuilder, Graph, Limits, Plan};
 use registry::Planned;
@@ -99,6 +99,11 @@ impl Pipeline {
     /// The graph that it describes.
     pub fn graph(&self) -> &Graph {
         &self.graph
+    }
+
+    /// The files that it names, such as models and tokenizers.
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.source.files.lock().clone()
     }
 
     /// The limits that it sets on its plan.

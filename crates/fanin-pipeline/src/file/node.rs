@@ -8,6 +8,7 @@ use fanin_onnx::Model;
 use indexmap::IndexMap;
 use toml::Spanned;
 
+use super::registry::Shaping;
 use super::source::unknown;
 use super::{Registry, Settings, types};
 
@@ -26,6 +27,7 @@ pub(super) struct Node<'a> {
     pub(super) outputs: Vec<String>,
     pub(super) conditions: Vec<(Reference, bool)>,
     pub(super) after: Vec<Reference>,
+    pub(super) shaping: Option<Shaping>,
     copies: Option<usize>,
     fallbacks: Vec<String>,
     batching: Option<Batching>,
@@ -49,6 +51,11 @@ impl<'a> Node<'a> {
                 .collect(),
             false => table.names("inputs")?.into_iter().map(|it| (None, it)).collect(),
         };
+        let shaping = if program.is_none() || table.has("signature") {
+            None
+        } else {
+            registry.shaping(&mut table)?
+        };
         let (outputs, conditions, after, devices, fallbacks) = Default::default();
         let (copies, batching, retry, attempt_timeout) = Default::default();
         let mut node = Self {
@@ -60,6 +67,7 @@ impl<'a> Node<'a> {
             outputs,
             conditions,
             after,
+            shaping,
             copies,
             fallbacks,
             batching,
@@ -108,13 +116,13 @@ impl<'a> Node<'a> {
 }
 
 fn program(table: &mut Settings<'_>, registry: &Registry) -> anyhow::Result<Option<Program>> {
-    let program = match (table.has("step"), table.has("model")) {
-        (true, _) => registry.program(table)?,
-        (false, true) => {
-            let model = Model::read(table.file("model")?);
-            Some(model.map_err(|cause| table.error_at("model", cause))?.program())
-        }
-        (false, false) => return Err(table.missing(&["model", "step"])),
+    let program = if table.has("step") {
+        registry.program(table)?
+    } else if table.has("model") {
+        let model = Model::read(table.file("model")?);
+        Some(model.map_err(|cause| table.error_at("model", cause))?.program())
+    } else {
+        return Err(table.missing(&["model", "step"]));
     };
     let Some(program) = program else { return Ok(None) };
     let declared = table.table("signature")?.map(types::signature).transpose()?;

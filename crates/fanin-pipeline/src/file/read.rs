@@ -25,6 +25,9 @@ pub(super) fn pipeline(
     check_version(&mut file)?;
     let stem = source.path.file_stem().unwrap_or_default().to_string_lossy();
     let name = file.get::<String>("name")?.unwrap_or_else(|| stem.into());
+    if name.is_empty() {
+        return Err(file.error_at("name", "`name` is empty"));
+    }
     let (static_assignment, refuse_early) =
         (file.get("static_assignment")?, file.get("refuse_early")?);
     let limits = file.table("limits")?.map(limits).transpose()?.unwrap_or_default();
@@ -40,6 +43,9 @@ pub(super) fn pipeline(
     let known: Vec<_> = device_tables.iter().map(|&(name, _)| name).collect();
     let mut devices = Vec::new();
     for (name, mut table) in device_tables {
+        if ["async", "blocking"].contains(&name) {
+            return Err(table.error("a built-in device has that name"));
+        }
         devices.push((name.to_owned(), table.offset, registry.plan(&mut table)?));
     }
     let mut nodes = Vec::new();

@@ -39,7 +39,16 @@ type Maker<T> = Arc<dyn Fn(&mut Settings<'_>) -> anyhow::Result<T> + Send + Sync
 #[must_use]
 pub struct Registry {
     steps: Makers<Program>,
+    /// The steps that work along the last axis.
+    shaped: Vec<&'static str>,
     kinds: Makers<Vec<Arc<dyn Device>>>,
+}
+
+/// How a step's outputs follow its input, which a signature cannot say for every rank.
+#[derive(Clone, Copy)]
+pub(super) enum Shaping {
+    Same,
+    LastAxis(usize),
 }
 
 /// A device of a file. An engine is made only at load, so that a file can be read where it is missing.
@@ -51,19 +60,20 @@ pub(super) enum Planned {
 impl Registry {
     /// The built-in ones.
     pub fn new() -> Self {
-        let registry = Self { steps: IndexMap::new(), kinds: IndexMap::new() };
+        let registry = Self { steps: IndexMap::new(), shaped: Vec::new(), kinds: IndexMap::new() };
         #[cfg(feature = "remote")]
         let registry = registry
             .step("remote", super::remote::program)
             .replicas("remote", super::remote::devices);
-        registry
+        let registry = registry
             .step("tokenize", tokenize)
             .step("mean-pool", |_| Ok(steps::mean_pool()))
             .step("normalize", |_| Ok(steps::normalize()))
             .step("softmax", |_| Ok(steps::softmax()))
             .step("top-k", |settings| {
                 settings.count("k")?.map(steps::top_k).ok_or_else(|| settings.missing(&["k"]))
-            })
+            });
+        Self { shaped: vec!["normalize", "softmax", "top-k"], ..registry }
     }
 
     /// Lets a node say `step = NAME`, in place of any other step of that name. `make` may block.
@@ -74,7 +84,9 @@ impl Registry {
         name: impl Into<String>,
         make: impl Fn(&mut Settings<'_>) -> anyhow::Result<Program> + Send + Sync + 'static,
     ) -> Self {
-        self.steps.insert(name.into(), Arc::new(make));
+        let name = name.into();
+        self.shaped.retain(|own| *own != name);
+        self.steps.insert(name, Arc::new(make));
         self
     }
 
@@ -110,6 +122,13 @@ impl Registry {
         }
     }
 
+    pub(super) fn shaping(&self, node: &mut Settings<'_>) -> anyhow::Result<Option<Shaping>> {
+        Ok(match node.get::<String>("step")?.as_deref().filter(|step| self.shaped.contains(step)) {
+            Some("top-k") => node.count("k")?.map(Shaping::LastAxis),
+            step => step.map(|_| Shaping::Same),
+        })
+    }
+
     pub(super) fn plan(&self, device: &mut Settings<'_>) -> anyhow::Result<Planned> {
         let kind: String = device.require("kind")?;
         let planned = match (self.kinds.get(&kind), kind.parse()) {
@@ -129,18 +148,28 @@ impl Registry {
 
 fn options(engine: Engine, device: &mut Settings<'_>) -> anyhow::Result<Options> {
     let mut options = Options {
-        slots: device.count("slots")?,
+        slots: thread_count(device, "slots")?,
         memory: device.get("memory")?,
         ..Options::default()
     };
     if engine != Engine::Cuda {
-        options.threads = device.count("threads")?;
+        options.threads = thread_count(device, "threads")?;
     }
     if engine.is_ort() {
         options.library = device.has("library").then(|| device.file("library")).transpose()?;
         options.flush_to_zero = device.get("flush_to_zero")?;
     }
     Ok(options)
+}
+
+fn thread_count(device: &mut Settings<'_>, key: &str) -> anyhow::Result<Option<usize>> {
+    const MOST: usize = 1024;
+    match device.count(key)? {
+        Some(count) if count > MOST => {
+            Err(device.error_at(key, format_args!("`{key}` must be at most {MOST}")))
+        }
+        count => Ok(count),
+    }
 }
 
 #[cfg(feature = "tokenizers")]

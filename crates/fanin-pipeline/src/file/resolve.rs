@@ -7,6 +7,7 @@ use fanin::{GraphBuilder, Port, Program, Signature, Spec, Value};
 use indexmap::IndexMap;
 
 use super::node::{Node, Reference};
+use super::registry::Shaping;
 use super::source::{Source, unknown};
 use super::{Settings, types};
 
@@ -159,7 +160,8 @@ impl<'a> Resolver<'a> {
                 let after = node.after.iter().map(|value| Ok(self.values[&self.find(value)?.0]));
                 let after = after.collect::<anyhow::Result<Vec<_>>>()?;
 
-                let built = node.configure(self.graph.node(node.name, program.clone()));
+                let program = self.shaped(index, program.clone())?;
+                let built = node.configure(self.graph.node(node.name, program));
                 let built = after.into_iter().fold(built, NodeBuilder::after);
                 let built = conditions.into_iter().fold(built, |it, (value, is)| {
                     if is { it.when(value) } else { it.unless(value) }
@@ -176,6 +178,34 @@ impl<'a> Resolver<'a> {
         };
         self.values.extend((0..).map(|port| Origin::Output { node: index, port }).zip(outputs));
         Ok(())
+    }
+
+    /// Gives a step's outputs the shape that follows from its input's, if that is known.
+    fn shaped(&mut self, index: usize, program: Program) -> anyhow::Result<Program> {
+        let node = &self.nodes[index];
+        let (Some(shaping), Some(declared), [(_, input)]) =
+            (node.shaping, node.signature(), &node.inputs[..])
+        else {
+            return Ok(program);
+        };
+        let given = self.find(input)?.1.dims().unwrap_or_default().to_vec();
+        let dims = match (shaping, given.split_last()) {
+            (_, None) => return Ok(program),
+            (Shaping::Same, _) => given.clone(),
+            (Shaping::LastAxis(extent), Some((_, outer))) => [outer, &[extent.into()]].concat(),
+        };
+        let input = &declared.inputs()[0];
+        let mut signature = Signature::new().input(input.name(), spec(input).shape(given));
+        for port in declared.outputs() {
+            let shaped = spec(port).shape(dims.clone());
+            let is_ours = |origin| matches!(origin, Origin::Output { node, .. } if node == index);
+            for name in [node.name.to_owned(), format!("{}.{}", node.name, port.name())] {
+                let known = self.origins.get_mut(&name).filter(|known| is_ours(known.0));
+                known.into_iter().for_each(|known| known.1 = shaped.clone());
+            }
+            signature = signature.output(port.name(), shaped);
+        }
+        Ok(program.with_signature(signature))
     }
 
     /// Checked against the node's signature, if it has one.

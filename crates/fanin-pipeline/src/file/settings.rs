@@ -79,12 +79,14 @@ impl<'a> Settings<'a> {
     /// If the key is missing, or the download fails.
     pub fn file(&mut self, key: &str) -> anyhow::Result<PathBuf> {
         let name: String = self.require(key)?;
-        if !name.starts_with(crate::HUB_PREFIX) {
-            return Ok(self.source.folder().join(name));
-        }
-        let (sender, downloaded) = tokio::sync::oneshot::channel();
-        self.downloads.send((name, sender))?;
-        downloaded.blocking_recv()?.map_err(|cause| self.error_at(key, cause))
+        let path = if name.starts_with(crate::HUB_PREFIX) {
+            let (sender, downloaded) = tokio::sync::oneshot::channel();
+            self.downloads.send((name, sender))?;
+            downloaded.blocking_recv()?.map_err(|cause| self.error_at(key, cause))?
+        } else {
+            self.source.folder().join(name)
+        };
+        Ok(self.source.files.lock().push_mut(path).clone())
     }
 
     /// A count that is not zero.

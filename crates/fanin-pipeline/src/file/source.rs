@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use toml::Spanned;
 
@@ -18,6 +19,8 @@ pub(super) type Downloads =
 pub(super) struct Source {
     pub(super) path: PathBuf,
     pub(super) text: String,
+    /// The files that it names.
+    pub(super) files: Mutex<Vec<PathBuf>>,
 }
 
 /// An error that names its file and line.
@@ -42,7 +45,7 @@ impl Source {
             Ok(std::fs::read_to_string(path)?)
         };
         let text = read().with_context(|| format!("cannot read {}", path.display()))?;
-        Ok(Self { path: path.into(), text })
+        Ok(Self { path: path.into(), text, files: Mutex::default() })
     }
 
     /// What the file's paths are relative to.

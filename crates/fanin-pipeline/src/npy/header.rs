@@ -14,11 +14,9 @@ const INVALID: &str = "it has no valid header";
 /// Also returns its length.
 pub(super) fn read(reader: &mut impl Read) -> anyhow::Result<(NpyHeader, u64)> {
     let mut bytes = vec![0; 12];
-    reader
-        .read_exact(&mut bytes)
-        .ok()
-        .filter(|()| bytes.starts_with(b"\x93NUMPY"))
-        .context(INVALID)?;
+    reader.read_exact(&mut bytes).context(INVALID)?;
+    ensure!(!bytes.starts_with(b"PK"), "it is a zip archive, such as a .npz");
+    ensure!(bytes.starts_with(b"\x93NUMPY"), INVALID);
     let start = if bytes[6] == 1 { 10 } else { 12 };
     let length = bytes[8..start].iter().rev().fold(0, |sum, &byte| sum << 8 | usize::from(byte));
     ensure!(

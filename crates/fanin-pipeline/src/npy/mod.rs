@@ -43,7 +43,8 @@ pub fn read(path: impl AsRef<Path>) -> anyhow::Result<Tensor> {
 pub fn read_archive(path: impl AsRef<Path>) -> anyhow::Result<Vec<(String, Tensor)>> {
     let path = path.as_ref();
     let read = || {
-        let mut archive = ZipArchive::new(BufReader::new(File::open(path)?))?;
+        let mut archive = ZipArchive::new(BufReader::new(File::open(path)?))
+            .context("it is no zip archive, or is cut short")?;
         let mut arrays = Vec::new();
         for index in 0..archive.len() {
             let entry = archive.by_index(index)?;

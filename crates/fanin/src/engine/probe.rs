@@ -69,6 +69,7 @@ impl Probe {
             duration: Default::default(),
             members: 1,
             error: None,
+            is_skipped: false,
             serial: SERIALS.fetch_add(1, Relaxed),
             parents: Vec::new(),
         };

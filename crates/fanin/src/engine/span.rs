@@ -74,8 +74,10 @@ impl Span {
         }
     }
 
-    pub(super) fn discard(&mut self) {
-        self.0 = None;
+    /// It still has an event, through which its children are linked to what they waited for.
+    pub(super) fn skip(&mut self) {
+        self.0.iter_mut().for_each(|open| open.event.is_skipped = true);
+        self.end(None);
     }
 }
 

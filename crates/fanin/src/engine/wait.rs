@@ -105,7 +105,7 @@ async fn call<'k>(
                     return Ok(None);
                 };
                 let Some(admitted) = verdict? else {
-                    timed.discard();
+                    timed.skip();
                     return Ok(step::skip(lease, node));
                 };
                 inputs = admitted;

@@ -47,5 +47,6 @@ fn inert(line: &str) -> String {
         _ if char.is_alphanumeric() => char.into(),
         _ => format!("#{};", u32::from(char)),
     };
-    chars.iter().enumerate().map(write).collect()
+    // It finds `direction TB` anywhere on a line.
+    chars.iter().enumerate().map(write).collect::<String>().replace("direction ", "direction#32;")
 }

@@ -67,6 +67,9 @@ impl<W: Write> File<'_, W> {
             (Phase::Admission, _) => {
                 ("admission", format!("graph {graph}"), "wait for admission".into())
             }
+            (Phase::Node, name) if event.is_skipped => {
+                ("skipped", format!("graph {graph}"), format!("{name} is skipped"))
+            }
             (Phase::Node, name) => ("node", format!("graph {graph}"), name.to_string()),
             (Phase::Wait, name) => ("wait", format!("graph {graph}"), format!("{name} waits")),
             (Phase::Copy, name) => ("copy", "copies".into(), name.to_string()),

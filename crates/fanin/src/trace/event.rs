@@ -25,7 +25,7 @@ pub enum Phase {
     Run,
     /// A run's wait for admission.
     Admission,
-    /// From a node's last input to its outputs. A skipped node has none.
+    /// From a node's last input to its outputs.
     Node,
     /// A node's wait for its device, for a batch, or to be retried.
     Wait,
@@ -73,6 +73,8 @@ pub struct Event {
     pub members: usize,
     /// How a run or a node failed.
     pub error: Option<ErrorKind>,
+    /// Whether it is a node that did not run, because of a condition or an absent input.
+    pub is_skipped: bool,
     /// Unlike ids, no two runs share it.
     pub(crate) serial: u64,
     /// For a node, those that it waited for.

@@ -79,7 +79,7 @@ impl GraphSummary {
                 Phase::Admission => graph.admission += event.duration,
                 _ => {}
             }
-            let Some(name) = event.node.as_deref() else { continue };
+            let Some(name) = event.node.as_deref().filter(|_| !event.is_skipped) else { continue };
             let position = *positions.entry(name).or_insert_with(|| {
                 graph.nodes.push(NodeSummary { name: name.into(), ..NodeSummary::default() });
                 graph.nodes.len() - 1
@@ -119,7 +119,8 @@ fn critical_path(events: &[&Event]) -> Vec<String> {
     };
     let mut counts = BTreeMap::<Vec<_>, u32>::new();
     for last in last_of_run.into_values() {
-        let path = std::iter::successors(Some(last), last_parent).map(|at| &*nodes[at].name);
+        let path = std::iter::successors(Some(last), last_parent).map(|at| nodes[at]);
+        let path = path.filter(|node| !node.is_skipped).map(|node| &*node.name);
         *counts.entry(path.collect()).or_default() += 1;
     }
     let most_taken = counts.into_iter().max_by_key(|(path, count)| (*count, path.len()));

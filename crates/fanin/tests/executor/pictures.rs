@@ -6,7 +6,7 @@ use rand::{RngExt, SeedableRng};
 
 use crate::support::*;
 
-const ODD: &str = "<b>\"x\"</b> & `y`\\N\n#1; fa:fa-car";
+const ODD: &str = "<b>\"x\"</b> & `y`\\N\n#1; fa:fa-car direction TB";
 
 fn odd_graph() -> Graph {
     from_x_to_y(|graph, x| {
@@ -20,11 +20,10 @@ fn odd_graph() -> Graph {
 #[test]
 fn dot_and_mermaid_show_devices_and_shapes_and_keep_names_as_text() {
     let outline = odd_graph().outline();
-    let dot =
-        r#"n2 [label="<b>\"x\"</b> &amp; `y`\\N\\n#1; fa:fa-car\na.onnx on gpu\nwhen on\nf32[3]","#;
+    let dot = r#"n2 [label="<b>\"x\"</b> &amp; `y`\\N\\n#1; fa:fa-car direction TB\na.onnx on gpu\nwhen on\nf32[3]","#;
     assert!(outline.dot().contains(dot), "{}", outline.dot());
     assert!(outline.dot().ends_with("  n0 -> n2;\n  n1 -> n2 [style=dashed];\n  n2 -> n3;\n}\n"));
-    let mermaid = "n2[\"#60;b#62;#34;x#34;#60;#47;b#62; #38; #96;y#96;#92;N#92;n#35;1#59; fa#58;fa-car<br>a.onnx on gpu<br>";
+    let mermaid = "n2[\"#60;b#62;#34;x#34;#60;#47;b#62; #38; #96;y#96;#92;N#92;n#35;1#59; fa#58;fa-car direction#32;TB<br>a.onnx on gpu<br>";
     assert!(outline.mermaid().contains(mermaid), "{}", outline.mermaid());
 }
 

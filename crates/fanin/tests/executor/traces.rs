@@ -167,3 +167,17 @@ async fn the_chrome_file_has_lanes_that_never_overlap_and_an_arrow_inside_each_e
     assert_eq!(edges, expected.map(|edge| (edge, 20)).into());
     assert_eq!((of("b").count(), of("e").count()), (20 * 5, 20 * 5));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_critical_path_goes_through_a_skipped_node_to_its_condition() {
+    let graph = from_x_to_y(|graph, x| {
+        let (gate, cheap) =
+            (mocked(graph, "gate").input(x).output(), mocked(graph, "cheap").input(x).output());
+        let big = mocked(graph, "big").when(gate).input(x).output();
+        graph.first_present("merge", [big, cheap])
+    });
+    let (rig, trace) = (Rig::new(&graph).await, Trace::new(Level::Nodes));
+    rig.mock.node("gate").delay(SECOND).reply(|_| Ok(Tensor::from([false])));
+    rig.plan.run(x(1.0).trace(&trace)).await.unwrap();
+    assert_eq!(trace.summary().graphs[0].critical_path, ["gate", "merge"]);
+}
