@@ -11,6 +11,8 @@ use super::Remote;
 use super::link::{Link, Options};
 use crate::wire::MAX_MESSAGE_BYTES;
 
+const KEEPALIVE: Duration = Duration::from_secs(15);
+
 /// Servers that hold the same models, and how to reach them. `Debug` shows no header.
 #[derive(Clone)]
 #[must_use]
@@ -129,6 +131,9 @@ impl Endpoints {
             format!("expected an endpoint such as http://127.0.0.1:8001, not {address:?}")
         })?;
         let endpoint = Endpoint::from(uri.clone()).connect_timeout(self.options.probe_timeout);
+        // Probes have another connection, so only this shows that the one for calls has been cut.
+        let endpoint =
+            endpoint.tcp_keepalive(Some(KEEPALIVE)).tcp_keepalive_interval(Some(KEEPALIVE / 3));
         match uri.scheme_str() {
             Some("https") => self.secure(endpoint),
             Some("http") if self.ca_certificate.is_none() => Ok(endpoint),
@@ -140,6 +145,11 @@ impl Endpoints {
     #[cfg(feature = "tls")]
     fn secure(&self, endpoint: Endpoint) -> anyhow::Result<Endpoint> {
         use tonic::transport::{Certificate, ClientTlsConfig};
+        let is_pem = |pem: &Vec<u8>| String::from_utf8_lossy(pem).contains("BEGIN CERTIFICATE");
+        ensure!(
+            self.ca_certificate.iter().all(is_pem),
+            "the CA certificate is not in the PEM format"
+        );
         let config = match &self.ca_certificate {
             Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
             None => ClientTlsConfig::new().with_native_roots(),

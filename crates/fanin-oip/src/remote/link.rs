@@ -35,20 +35,21 @@ pub(super) struct Link {
     pub(super) prober: Prober,
     endpoint: Endpoint,
     headers: MetadataMap,
-    channel: Mutex<Option<Channel>>,
+    /// For inferences, and for questions, which must not queue behind those.
+    channels: Mutex<[Option<Channel>; 2]>,
 }
 
 impl Link {
     pub(super) fn new(endpoint: Endpoint, headers: HeaderMap, options: Options) -> Self {
         let address = endpoint.uri().to_string().trim_end_matches('/').into();
-        let (prober, channel) = Default::default();
+        let (prober, channels) = Default::default();
         Self {
             address,
             options,
             prober,
             endpoint,
             headers: MetadataMap::from_headers(headers),
-            channel,
+            channels,
         }
     }
 
@@ -59,8 +60,9 @@ impl Link {
         message: impl Message + 'static,
         timeout: Option<Duration>,
     ) -> Result<Bytes, Status> {
-        let channel =
-            self.channel.lock().get_or_insert_with(|| self.endpoint.connect_lazy()).clone();
+        let channel = self.channels.lock()[usize::from(method != INFER)]
+            .get_or_insert_with(|| self.endpoint.connect_lazy())
+            .clone();
         let limit = self.options.max_message_bytes;
         let mut client = Grpc::new(channel).max_decoding_message_size(limit);
         let mut request =
@@ -78,7 +80,7 @@ impl Link {
 
     /// Makes the next call connect anew, as after a connection that has gone silent.
     pub(super) fn hang_up(&self) {
-        *self.channel.lock() = None;
+        *self.channels.lock() = [None, None];
     }
 
     /// A question that must be answered within the probe's time-out.

@@ -10,6 +10,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::task::AbortHandle;
+use tonic::{Code, Status};
 
 use super::Model;
 use super::link::{Link, READY};
@@ -94,6 +95,11 @@ async fn probe(link: &Link) {
     }
     let answers =
         join_all(models.iter().map(|model| link.ask::<Verdict>(READY, model.query()))).await;
+    let is_busy =
+        |status: &Status| status.code() == Code::ResourceExhausted && status.source().is_none();
+    if answers.iter().any(|answer| answer.as_ref().is_err_and(is_busy)) {
+        return;
+    }
     let problem =
         models.iter().zip(answers).find_map(|(Model { name, .. }, answer)| match answer {
             Ok(Verdict { is_so: true }) => None,

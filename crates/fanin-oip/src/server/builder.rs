@@ -56,7 +56,7 @@ impl ServerBuilder {
         self
     }
 
-    /// How many bytes all unanswered requests may have together, but at least one largest message. The
+    /// How many bytes unanswered requests and unread answers may have together, but at least one largest message. The
     /// default is 1 GiB.
     pub fn max_buffered_bytes(mut self, bytes: usize) -> Self {
         self.limits.buffered_bytes = bytes;

@@ -9,22 +9,21 @@ use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, header};
-use hyper::body::Body;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Frame};
 use prost::Message;
 use tokio::time::Instant;
 use tonic::Status;
 use tonic::codec::{EncodeBody, SingleMessageCompressionOverride};
 
 use super::Server;
-use super::gate::{Framing, GRPC_PREFIX};
+use super::gate::{GRPC_PREFIX, Purpose};
 use super::models::{Inference, check_parameters, server_metadata};
 use super::refusal::Refusal;
 use crate::wire::messages::{Choice, InferRequest, InferResponse, Parameters, Query, Verdict};
 use crate::wire::{Codec, SERVICE, clip, decode_bounded, from_grpc, sized, to_grpc};
 
 const RAW_INPUTS: u32 = 7;
-/// For the methods that carry no tensors.
-const LARGEST_QUERY: usize = 4 << 10;
 
 type Response = http::Response<tonic::body::Body>;
 
@@ -69,8 +68,8 @@ async fn answer(
         gate.authenticate(&head.headers)?;
     }
     let deadline = timeout(&head.headers).and_then(|timeout| Instant::now().checked_add(timeout));
-    let limit = if method == "ModelInfer" { server.0.limits.message_bytes } else { LARGEST_QUERY };
-    let (framed, _held) = gate.receive(body, Framing::Grpc, limit).await?;
+    let purpose = if method == "ModelInfer" { Purpose::Grpc } else { Purpose::Query };
+    let (framed, held) = gate.receive(body, purpose).await?;
     let message = unframe(&framed)?;
 
     let model = || {
@@ -81,7 +80,9 @@ async fn answer(
     Ok(match method {
         "ModelInfer" => {
             drop(framed);
+            let charge = move |frame: Frame<Bytes>| frame.map_data(|data| held.charge(data));
             respond(infer(server, message, deadline).await?)
+                .map(|body| tonic::body::Body::new(body.map_frame(charge)))
         }
         "ServerLive" => respond(Verdict { is_so: true }),
         "ServerReady" => respond(Verdict { is_so: server.is_ready(&server.0.models) }),
@@ -113,7 +114,7 @@ async fn infer(
     let limit = server.0.limits.message_bytes;
     let inputs = sized(size, move || from_grpc("input", inputs, &raw_contents, limit)).await;
     let inference = Inference {
-        inputs: inputs.map_err(Refusal::invalid)?,
+        inputs: inputs.map_err(Refusal::unreadable)?,
         outputs: outputs.into_iter().map(|output| output.name).collect(),
         priority: whole(&parameters, "priority")?,
         timeout_micros: whole(&parameters, "timeout")?,

@@ -43,6 +43,17 @@ refusals! {
     expired: GATEWAY_TIMEOUT, DeadlineExceeded;
 }
 
+impl Refusal {
+    /// For tensors that cannot be decoded.
+    pub(super) fn unreadable(error: anyhow::Error) -> Self {
+        if error.is::<crate::wire::TooLarge>() {
+            Self::too_large(error)
+        } else {
+            Self::invalid(error)
+        }
+    }
+}
+
 impl From<fanin::Error> for Refusal {
     fn from(error: fanin::Error) -> Self {
         match error.kind() {

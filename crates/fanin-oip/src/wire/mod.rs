@@ -82,6 +82,22 @@ pub(crate) struct Allowance {
     left: usize,
 }
 
+#[derive(Debug)]
+pub(crate) struct TooLarge {
+    shape: Vec<usize>,
+    limit: usize,
+}
+
+impl std::fmt::Display for TooLarge {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            f,
+            "with shape {:?} the tensors are larger than max ({} bytes)",
+            self.shape, self.limit
+        )
+    }
+}
+
 impl Allowance {
     pub(crate) fn new(limit: usize) -> Self {
         Self { limit, left: limit }
@@ -98,10 +114,7 @@ impl Allowance {
             all.saturating_mul(it.max(1))
         });
         let Self { limit, left } = *self;
-        ensure!(
-            bytes <= left,
-            "shape {shape:?} brings the tensors over the limit of {limit} bytes"
-        );
+        ensure!(bytes <= left, TooLarge { shape, limit });
         self.left -= bytes;
         Ok(Form { dtype, len: shape.iter().product(), shape })
     }

@@ -11,6 +11,7 @@ use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tonic::Code;
+use tower::ServiceExt;
 
 use crate::rest::{INFER, asking, post, send};
 use crate::support::*;
@@ -85,4 +86,23 @@ async fn a_rest_client_that_leaves_cancels_its_run() {
     drop(connection);
     until(|| rig.executor.gauges().is_at_rest()).await;
     assert_eq!(rig.executor.metrics().plans[0].failed, [(fanin::ErrorKind::Cancelled, 1)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_has_arrived_buys_no_long_pause() {
+    let (rig, start) = (Rig::new().await, tokio::time::Instant::now());
+    assert_eq!(send(&rig, Request::post(INFER), stalling(vec![0; 1 << 20])).await.0, 408);
+    assert_eq!(start.elapsed().as_secs(), 30);
+}
+
+#[tokio::test]
+async fn an_unread_answer_counts_against_the_budget_and_probes_do_not() {
+    let rig = Rig::with(Server::builder().max_message_bytes(100).max_buffered_bytes(100)).await;
+    let request = asking("FP32", json!([1]), json!([1]));
+    let unread =
+        rig.server.router().oneshot(Request::post(INFER).body(request.to_string()).unwrap()).await;
+    assert_eq!(post(&rig, &request).await.0, 503);
+    crate::grpc::call(&rig, "ModelReady", framed(&field(1, "echo"))).await.unwrap();
+    drop(unread);
+    assert_eq!(post(&rig, &request).await.0, 200);
 }

@@ -72,3 +72,18 @@ async fn a_server_that_accepts_and_never_answers_fails_the_load() {
         connect(Endpoints::new([silent.local_addr().unwrap().to_string()])).await.unwrap_err();
     assert!(error.to_string().contains("cannot reach it"), "{error}");
 }
+
+#[tokio::test]
+async fn probes_get_through_while_calls_fill_every_stream() {
+    let rig = Rig::new().await;
+    let listening = rig.listen().await;
+    let plan =
+        connect(listening.endpoints().slots(300).probe_interval(Duration::ZERO)).await.unwrap();
+    apply(&plan, [1_u8]).await.unwrap();
+    let (gate, runs) = (rig.mock.node("inner").gate(), [(); 300].map(|()| plan.run(x([1_u8]))));
+    until(|| rig.mock.calls().len() > 256).await;
+    listening.stop.cancel();
+    until(|| is_lost(&plan, 0)).await;
+    gate.open();
+    assert_eq!(futures::future::join_all(runs).await.iter().flatten().count(), 256);
+}

@@ -72,7 +72,6 @@ async fn bad_json_is_a_400_that_says_why() {
         (asking("FP32", json!([2, 2]), json!([[1], [2, 3, 4]])), "neither flat nor nested"),
         (asking("FP32", json!([2, 2]), json!([1, 2, [3, 4]])), "neither flat nor nested"),
         (asking("FP32", json!([-1]), json!([])), "negative"),
-        (asking("FP32", json!([0, 1_u64 << 40]), json!([])), "over the limit"),
         (asking("FP32", json!(vec![1; 65]), json!([1])), "a list of at most 64"),
         (json!({"input": []}), "missing field `inputs`"),
     ]
@@ -89,6 +88,8 @@ async fn bad_json_is_a_400_that_says_why() {
     shared["outputs"] =
         json!([{"name": "y", "parameters": {"shared_memory_region": "/dev/shm/x"}}]);
     assert_eq!(post(&rig, shared).await.0, 501);
+    assert_eq!(get(&rig, "/v2/models/echo/config").await.0, 501);
+    assert_eq!(post(&rig, asking("FP32", json!([0, 1_u64 << 40]), json!([]))).await.0, 413);
 }
 
 #[tokio::test]

@@ -51,7 +51,7 @@ impl<'a> Resolver<'a> {
     }
 
     pub(super) fn add_input(&mut self, name: &str, mut table: Settings<'_>) -> anyhow::Result<()> {
-        let is_optional = table.get("optional")?.unwrap_or(false);
+        let is_optional = types::is_optional(&mut table)?;
         let (origin, spec) = (Origin::Input(self.origins.len()), types::spec(&mut table)?);
         let declare = if is_optional { GraphBuilder::optional_input } else { GraphBuilder::input };
         self.values.insert(origin, declare(&mut self.graph, name, spec.clone()));

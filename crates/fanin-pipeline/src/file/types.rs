@@ -34,6 +34,10 @@ impl From<&Spec> for Written {
     }
 }
 
+pub(super) fn is_optional(table: &mut Settings<'_>) -> anyhow::Result<bool> {
+    Ok(table.get("optional")?.unwrap_or(false))
+}
+
 /// Takes the last keys of `table`.
 pub(super) fn spec(table: &mut Settings<'_>) -> anyhow::Result<Spec> {
     let dtype = table.get::<String>("type")?.map(|name| name.parse::<DType>()).transpose();
@@ -52,10 +56,14 @@ pub(super) fn spec(table: &mut Settings<'_>) -> anyhow::Result<Spec> {
 pub(super) fn signature(mut table: Settings<'_>) -> anyhow::Result<Signature> {
     let mut signature = Signature::new();
     for (name, mut port) in table.tables("inputs", "input")? {
-        signature = signature.input(name, spec(&mut port)?);
+        let add =
+            if is_optional(&mut port)? { Signature::optional_input } else { Signature::input };
+        signature = add(signature, name, spec(&mut port)?);
     }
     for (name, mut port) in table.tables("outputs", "output")? {
-        signature = signature.output(name, spec(&mut port)?);
+        let add =
+            if is_optional(&mut port)? { Signature::optional_output } else { Signature::output };
+        signature = add(signature, name, spec(&mut port)?);
     }
     table.finish().map(|()| signature)
 }

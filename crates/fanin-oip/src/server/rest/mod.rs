@@ -6,14 +6,14 @@ mod response;
 
 use axum::extract::{Path, Request, State};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::{any, get, post};
 use axum::{Json, Router};
 use http::{HeaderMap, StatusCode, header};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::Server;
-use super::gate::Framing;
+use super::gate::Purpose;
 use super::models::{Model, server_metadata};
 use super::refusal::Refusal;
 use crate::wire::sized;
@@ -36,6 +36,15 @@ pub(super) fn router() -> Router<Server> {
         .route("/v2/health/ready", get(server_ready));
     let router =
         health.route("/v2", get(about)).route("/v2/", get(about)).route("/metrics", get(metrics));
+    let extension =
+        async || Refusal::unsupported("this extension of the protocol is not supported");
+    let router = [
+        "/v2/repository/{*rest}",
+        "/v2/systemsharedmemory/{*rest}",
+        "/v2/cudasharedmemory/{*rest}",
+    ]
+    .into_iter()
+    .fold(router, |router, path| router.route(path, any(extension)));
     ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"].into_iter().fold(
         router,
         |router, model| {
@@ -43,6 +52,7 @@ pub(super) fn router() -> Router<Server> {
                 .route(model, get(model_metadata))
                 .route(&format!("{model}/ready"), get(model_ready))
                 .route(&format!("{model}/infer"), post(infer))
+                .route(&format!("{model}/{{other}}"), any(extension))
         },
     )
 }
@@ -105,7 +115,7 @@ async fn infer(State(server): State<Server>, Path(named): Path<Named>, request: 
     let wrong = || Refusal::invalid("Inference-Header-Content-Length is not a number");
     let json_length = json_length.map(|length| length.ok_or_else(wrong)).transpose()?;
 
-    let (body, _held) = server.0.gate.receive(body, Framing::Plain, limit).await?;
+    let (body, held) = server.0.gate.receive(body, Purpose::Rest).await?;
     let bare = (json_length == Some(0)).then(|| model.metadata().inputs);
     let parse = move |body: &[u8]| match bare {
         Some(inputs) => request::bare(body, inputs, limit),
@@ -115,5 +125,5 @@ async fn infer(State(server): State<Server>, Path(named): Path<Named>, request: 
     let answer = server.infer(model, inference).await?;
     // Printing a number takes about as long as copying sixteen bytes.
     let size = answer.outputs.iter().map(|(_, tensor)| tensor.len().saturating_mul(16)).sum();
-    sized(size, move || response::write(&named.name, &answer, &wishes)).await
+    sized(size, move || response::write(&named.name, &answer, &wishes, &held)).await
 }

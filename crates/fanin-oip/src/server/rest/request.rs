@@ -95,8 +95,11 @@ pub(super) fn parse(
         let tensor = tensor.with_context(|| format!("input {:?}", clip(&input.name)))?;
         Ok((input.name, tensor))
     };
-    let inputs =
-        inputs.into_iter().map(decode).collect::<anyhow::Result<_>>().map_err(Refusal::invalid)?;
+    let inputs = inputs
+        .into_iter()
+        .map(decode)
+        .collect::<anyhow::Result<_>>()
+        .map_err(Refusal::unreadable)?;
     if !binary.is_empty() {
         return Err(Refusal::invalid(format_args!(
             "{} bytes of the body belong to no input",
@@ -160,7 +163,7 @@ pub(super) fn bare(
             },
         ))
     };
-    let inputs = vec![decode().map_err(Refusal::invalid)?];
+    let inputs = vec![decode().map_err(Refusal::unreadable)?];
     let inference =
         Inference { inputs, outputs: Vec::new(), priority: 0, timeout_micros: 0, deadline: None };
     Ok((inference, Wishes { is_binary: true, ..Wishes::default() }))

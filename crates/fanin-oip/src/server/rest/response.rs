@@ -8,6 +8,7 @@ use serde::{Serialize, Serializer};
 
 use super::JSON_LENGTH;
 use super::request::Wishes;
+use crate::server::gate::Held;
 use crate::server::models::Answer;
 use crate::server::refusal::Refusal;
 use crate::wire::{to_raw, type_name};
@@ -41,6 +42,7 @@ pub(super) fn write(
     model_name: &str,
     answer: &Answer,
     wishes: &Wishes,
+    held: &Held,
 ) -> Result<Response, Refusal> {
     let (mut outputs, mut blobs) = (Vec::new(), Vec::new());
     for (name, tensor) in &answer.outputs {
@@ -61,11 +63,12 @@ pub(super) fn write(
         Body { model_name, model_version: &answer.version, id: wishes.id.as_deref(), outputs };
     let mut body = serde_json::to_vec(&body).map_err(Refusal::invalid)?;
     if blobs.is_empty() {
-        return Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response());
+        return Ok(([(header::CONTENT_TYPE, "application/json")], held.charge(body.into()))
+            .into_response());
     }
     let json_length = body.len().to_string();
     blobs.iter().for_each(|blob| body.extend_from_slice(blob));
-    Ok(([(JSON_LENGTH, json_length)], body).into_response())
+    Ok(([(JSON_LENGTH, json_length)], held.charge(body.into())).into_response())
 }
 
 fn flat<S: Serializer>(tensor: &Tensor, to: S) -> Result<S::Ok, S::Error> {
