@@ -54,14 +54,14 @@ async fn search(args: Args) -> anyhow::Result<()> {
 
     let request = |text: &str| Request::new().input("text", [text]);
     let query = plan.run(request(&args.query)).await?;
-    let query = query.tensor("embedding")?.as_slice::<f32>()?;
+    let query = query.slice::<f32>("embedding")?;
     let mut results = plan
         .stream(stream::iter(&lines).map(|line| request(line)), IN_FLIGHT)
         .zip(stream::iter(&lines));
     let mut matches = Vec::new();
     while let Some((outputs, line)) = results.next().await {
         let outputs = outputs?;
-        let embedding = outputs.tensor("embedding")?.as_slice::<f32>()?;
+        let embedding = outputs.slice::<f32>("embedding")?;
         // Both have unit length, so this is the cosine of their angle.
         matches.push((embedding.iter().zip(query).map(|(a, b)| a * b).sum::<f32>(), line));
     }

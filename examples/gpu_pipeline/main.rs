@@ -34,8 +34,8 @@ async fn main() -> anyhow::Result<()> {
 
     let (mut results, mut image) = (plan.stream(queue.consumer().into_requests(), 2), 0);
     while let Some(outputs) = results.try_next().await? {
-        let scores = outputs.tensor("scores")?.as_slice::<f32>()?.chunks(BEST);
-        for (scores, classes) in scores.zip(outputs.tensor("classes")?.as_slice()?.chunks(BEST)) {
+        let scores = outputs.slice::<f32>("scores")?.chunks(BEST);
+        for (scores, classes) in scores.zip(outputs.slice("classes")?.chunks(BEST)) {
             check(scores, classes, &on_the_cpu(image, &layers)?)?;
             image += 1;
         }

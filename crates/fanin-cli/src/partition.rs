@@ -15,7 +15,7 @@ pub struct Args {
     model: PathBuf,
 
     /// The folder for the parts and their pipeline.toml.
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, short, visible_alias = "output", value_name = "DIR")]
     out: PathBuf,
 
     #[command(flatten)]

@@ -37,11 +37,11 @@ pub struct Args {
 
     /// The largest request [default: 256MiB].
     #[arg(long, value_name = "SIZE")]
-    max_message: Option<ByteSize>,
+    max_message_bytes: Option<ByteSize>,
 
     /// The most that unanswered requests may hold together [default: 1GiB].
     #[arg(long, value_name = "SIZE")]
-    max_buffered: Option<ByteSize>,
+    max_buffered_bytes: Option<ByteSize>,
 
     /// The most open connections [default: 1000].
     #[arg(long, value_name = "N")]
@@ -121,12 +121,15 @@ fn token(args: &Args) -> anyhow::Result<Option<String>> {
 fn limited(args: &Args) -> ServerBuilder {
     let bytes = |size: ByteSize| usize::try_from(size.as_u64()).unwrap_or(usize::MAX);
     let server = args
-        .max_message
+        .max_message_bytes
         .map(bytes)
         .into_iter()
         .fold(Server::builder(), ServerBuilder::max_message_bytes);
-    let server =
-        args.max_buffered.map(bytes).into_iter().fold(server, ServerBuilder::max_buffered_bytes);
+    let server = args
+        .max_buffered_bytes
+        .map(bytes)
+        .into_iter()
+        .fold(server, ServerBuilder::max_buffered_bytes);
     let server = args.max_connections.into_iter().fold(server, ServerBuilder::max_connections);
     let server = args.client_timeout.into_iter().fold(server, ServerBuilder::client_timeout);
     args.drain_timeout.into_iter().fold(server, ServerBuilder::drain_timeout)

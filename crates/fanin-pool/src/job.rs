@@ -78,6 +78,7 @@ impl JobError {
     }
 
     /// Describes a caught panic.
+    #[doc(hidden)]
     pub fn from_panic(payload: &(dyn Any + Send)) -> Self {
         let text = payload.downcast_ref::<String>().map(String::as_str);
         let text = text.or_else(|| payload.downcast_ref::<&str>().copied());

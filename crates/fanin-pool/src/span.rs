@@ -6,6 +6,7 @@ use tracing::{Dispatch, Span, dispatcher};
 ///
 /// A span alone is not enough: events go to the thread's default subscriber, and so do the
 /// notices that close a span's parents. This enters and drops the span under its own.
+#[doc(hidden)]
 #[derive(Debug)]
 pub struct CarriedSpan {
     span: Span,

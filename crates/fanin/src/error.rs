@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use fanin_pool::JobError;
 
-use crate::RunId;
+use crate::{RunId, TensorError};
 
 /// A result whose error is fanin's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -184,6 +184,13 @@ impl Error {
 impl From<anyhow::Error> for Error {
     fn from(cause: anyhow::Error) -> Self {
         Self::from_cause(ErrorKind::KernelFailed, cause)
+    }
+}
+
+/// [`InvalidInput`](ErrorKind::InvalidInput). One that a kernel returns is still that kernel's failure.
+impl From<TensorError> for Error {
+    fn from(cause: TensorError) -> Self {
+        Self::from_cause(ErrorKind::InvalidInput, cause.into())
     }
 }
 

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use crate::engine::Schedule;
 use crate::error::error;
 use crate::graph::{AnyKey, Key, Selector};
-use crate::{Data, Error, Result, RunId, Tensor, Type};
+use crate::{Data, Element, Error, Result, RunId, Tensor, Type};
 
 /// The values that a schedule returns, in its order.
 pub(crate) type OutputList = SmallVec<[Option<Data>; 2]>;
@@ -50,6 +50,14 @@ impl Outputs {
     /// As [`Outputs::get`].
     pub fn tensor(&self, key: impl Key<Tensor>) -> Result<&Tensor> {
         self.get(key)
+    }
+
+    /// The elements of the tensor called `key`.
+    ///
+    /// # Errors
+    /// As [`Outputs::get`], or if they are not of type `T` or not on the host.
+    pub fn slice<T: Element>(&self, key: impl Key<Tensor>) -> Result<&[T]> {
+        Ok(self.tensor(key)?.as_slice()?)
     }
 
     /// The tensor or Rust value called `key`.

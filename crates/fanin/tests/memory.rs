@@ -96,6 +96,35 @@ async fn memory_and_tasks_return_to_their_warm_level(executor: &Executor, input:
     executor.unload(&plan).await;
 }
 
+async fn bad_samples_leave_nothing(executor: &Executor) {
+    let picky = Program::task(async |mut call: Call| {
+        anyhow::ensure!(!call.input(0)?.as_slice::<f32>()?.contains(&3.0), "corrupt");
+        Ok(call.take_input(0)?)
+    });
+    let mut graph = Graph::builder("picky");
+    let x = graph.input("x", Spec::f32().dim("n"));
+    let y = graph
+        .node("a", picky)
+        .on("narrow")
+        .batch(fanin::Batching::new(8).wait(MS))
+        .input(x)
+        .output();
+    graph.output("y", y);
+    let plan = executor.load(&graph.build().unwrap()).await.unwrap();
+    let rounds = async |count| {
+        for _ in 0..count {
+            let runs = (0..8_u8).map(|n| plan.run(Request::new().input(x, [f32::from(n)])));
+            let results = futures::future::join_all(runs).await;
+            assert!(results.iter().map(Result::is_err).eq((0..8).map(|n| n == 3)));
+        }
+    };
+    rounds(10).await;
+    let region = Region::new(ALLOCATOR);
+    rounds(1000).await;
+    assert!(live_bytes(&region) < 32 << 10);
+    executor.unload(&plan).await;
+}
+
 async fn memory_is_linear_in_graph_size(executor: &Executor, input: &Tensor) {
     let mut per_node = Vec::new();
     for nodes in [1000, 100_000] {
@@ -119,5 +148,6 @@ async fn runs_allocate_little_and_keep_nothing() {
     let input = Tensor::from([1.0_f32; 4]);
     a_node_takes_at_most_three_allocations(&executor, &input).await;
     memory_and_tasks_return_to_their_warm_level(&executor, &input).await;
+    bad_samples_leave_nothing(&executor).await;
     memory_is_linear_in_graph_size(&executor, &input).await;
 }

@@ -5,13 +5,12 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use fanin::ExecutorBuilder;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
-use tonic::transport::Endpoint;
 
 use super::Remote;
 use super::link::{Link, Options};
+use super::tls::Tls;
+use super::transport::Address;
 use crate::wire::MAX_MESSAGE_BYTES;
-
-const KEEPALIVE: Duration = Duration::from_secs(15);
 
 /// Servers that hold the same models, and how to reach them. `Debug` shows no header.
 #[derive(Clone)]
@@ -118,7 +117,7 @@ impl Endpoints {
             .fold(builder, |builder, device| builder.device(name, device)))
     }
 
-    fn endpoint(&self, address: &str) -> anyhow::Result<Endpoint> {
+    fn endpoint(&self, address: &str) -> anyhow::Result<Address> {
         // Checked before an error repeats the address.
         ensure!(
             !address.contains(['@', '?']),
@@ -126,41 +125,28 @@ impl Endpoints {
         );
         let url =
             if address.contains("://") { address.into() } else { format!("http://{address}") };
-        let uri = url.parse::<Uri>().ok().filter(|uri| uri.path() == "/" && uri.host() != Some(""));
+        let uri = url
+            .parse::<Uri>()
+            .ok()
+            .filter(|uri| uri.path() == "/" && uri.host() != Some("") && has_port_or_none(uri));
         let uri = uri.with_context(|| {
             format!("expected an endpoint such as http://127.0.0.1:8001, not {address:?}")
         })?;
-        let endpoint = Endpoint::from(uri.clone()).connect_timeout(self.options.probe_timeout);
-        // Probes have another connection, so only this shows that the one for calls has been cut.
-        let endpoint =
-            endpoint.tcp_keepalive(Some(KEEPALIVE)).tcp_keepalive_interval(Some(KEEPALIVE / 3));
-        match uri.scheme_str() {
-            Some("https") => self.secure(endpoint),
-            Some("http") if self.ca_certificate.is_none() => Ok(endpoint),
-            Some("http") => bail!("a certificate is given, but {address} is not https://"),
+        let tls = match (uri.scheme_str(), self.ca_certificate.as_deref()) {
+            (Some("https"), pem) => Some(Tls::new(pem)?),
+            (Some("http"), None) => None,
+            (Some("http"), Some(_)) => {
+                bail!("a certificate is given, but {address} is not https://")
+            }
             _ => bail!("{address} is neither http:// nor https://"),
-        }
-    }
-
-    #[cfg(feature = "tls")]
-    fn secure(&self, endpoint: Endpoint) -> anyhow::Result<Endpoint> {
-        use tonic::transport::{Certificate, ClientTlsConfig};
-        let is_pem = |pem: &Vec<u8>| String::from_utf8_lossy(pem).contains("BEGIN CERTIFICATE");
-        ensure!(
-            self.ca_certificate.iter().all(is_pem),
-            "the CA certificate is not in the PEM format"
-        );
-        let config = match &self.ca_certificate {
-            Some(pem) => ClientTlsConfig::new().ca_certificate(Certificate::from_pem(pem)),
-            None => ClientTlsConfig::new().with_native_roots(),
         };
-        endpoint.tls_config(config).context("cannot set up TLS")
+        Ok(Address { uri, tls })
     }
+}
 
-    #[cfg(not(feature = "tls"))]
-    fn secure(&self, _: Endpoint) -> anyhow::Result<Endpoint> {
-        bail!("https:// needs the feature `tls`")
-    }
+/// A port that is out of range parses as none.
+fn has_port_or_none(uri: &Uri) -> bool {
+    uri.port().is_some() || uri.authority().map(|it| it.as_str()) == uri.host()
 }
 
 impl fmt::Debug for Endpoints {

@@ -92,7 +92,6 @@ impl RemoteKernel {
         let is_late = call.deadline().is_some_and(|deadline| deadline <= Instant::now());
         let is_too_large = status.message().contains("larger than max");
         let kind = match status.code() {
-            // tonic reports its own time-out as a cancellation.
             _ if is_late => ErrorKind::DeadlineExceeded,
             _ if status.source().is_some() => ErrorKind::Unavailable,
             // The server's deadline is rounded, or its own.

@@ -7,14 +7,13 @@ use bytes::Bytes;
 use fanin::{Error, ErrorKind};
 use http::HeaderMap;
 use http::uri::PathAndQuery;
-use parking_lot::Mutex;
 use prost::Message;
 use tonic::client::Grpc;
 use tonic::metadata::MetadataMap;
-use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
 use super::probe::Prober;
+use super::transport::{Address, Transport};
 use crate::wire::messages::{ModelMetadata, Query};
 use crate::wire::{Codec, decode_bounded};
 
@@ -33,23 +32,21 @@ pub(super) struct Link {
     pub(super) address: String,
     pub(super) options: Options,
     pub(super) prober: Prober,
-    endpoint: Endpoint,
+    origin: http::Uri,
     headers: MetadataMap,
     /// For inferences, and for questions, which must not queue behind those.
-    channels: Mutex<[Option<Channel>; 2]>,
+    transports: [Transport; 2],
 }
 
 impl Link {
-    pub(super) fn new(endpoint: Endpoint, headers: HeaderMap, options: Options) -> Self {
-        let address = endpoint.uri().to_string().trim_end_matches('/').into();
-        let (prober, channels) = Default::default();
+    pub(super) fn new(address: Address, headers: HeaderMap, options: Options) -> Self {
         Self {
-            address,
+            address: address.uri.to_string().trim_end_matches('/').into(),
             options,
-            prober,
-            endpoint,
+            prober: Prober::default(),
+            origin: address.uri.clone(),
             headers: MetadataMap::from_headers(headers),
-            channels,
+            transports: [address.clone(), address].map(Transport::new),
         }
     }
 
@@ -60,18 +57,16 @@ impl Link {
         message: impl Message + 'static,
         timeout: Option<Duration>,
     ) -> Result<Bytes, Status> {
-        let channel = self.channels.lock()[usize::from(method != INFER)]
-            .get_or_insert_with(|| self.endpoint.connect_lazy())
-            .clone();
+        let transport = self.transports[usize::from(method != INFER)].clone();
         let limit = self.options.max_message_bytes;
-        let mut client = Grpc::new(channel).max_decoding_message_size(limit);
+        let mut client =
+            Grpc::with_origin(transport, self.origin.clone()).max_decoding_message_size(limit);
         let mut request =
             tonic::Request::from_parts(self.headers.clone(), Default::default(), message);
         // The header has room for eight digits of hours.
         timeout
             .into_iter()
             .for_each(|timeout| request.set_timeout(timeout.min(Duration::from_secs(1 << 30))));
-        client.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
         Ok(client
             .unary(request, PathAndQuery::from_static(method), Codec::new())
             .await?
@@ -80,7 +75,7 @@ impl Link {
 
     /// Makes the next call connect anew, as after a connection that has gone silent.
     pub(super) fn hang_up(&self) {
-        *self.channels.lock() = [None, None];
+        self.transports.iter().for_each(Transport::hang_up);
     }
 
     /// A question that must be answered within the probe's time-out.

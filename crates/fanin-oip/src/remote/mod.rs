@@ -4,6 +4,8 @@ mod endpoints;
 mod kernel;
 mod link;
 mod probe;
+mod tls;
+mod transport;
 
 use std::fmt;
 use std::path::Path;

@@ -111,7 +111,13 @@ async fn a_load_that_cannot_work_names_the_endpoint_and_no_secret() {
     listening.stop.cancel();
     (&mut listening.task).await.unwrap();
     fails(right, "echo", "cannot reach it").await;
-    for bad in ["http://user:sesame@127.0.0.1:1", "ftp://127.0.0.1:1", "127.0.0.1:1/v2", ""] {
+    for bad in [
+        "http://user:sesame@127.0.0.1:1",
+        "ftp://127.0.0.1:1",
+        "127.0.0.1:1/v2",
+        "127.0.0.1:99999",
+        "",
+    ] {
         assert!(!format!("{:#}", fanin_oip::Remote::new(bad).unwrap_err()).contains("sesame"));
     }
 }

@@ -134,3 +134,27 @@ async fn what_the_embedded_device_refuses_runs_here() {
     let whole = outputs(&executor, &model.graph("onnx").unwrap(), &x).await;
     assert_eq!(outputs(&executor, &partition.graph().unwrap(), &x).await, whole);
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs ONNX Runtime"]
+async fn every_replica_flushes_and_rust_code_does_not() {
+    use std::hint::black_box;
+    let is_exact = || black_box(black_box(f32::MIN_POSITIVE) / black_box(2.0)).to_bits() != 0;
+    let model = ModelBuilder::new().input("x", Spec::f32()).weight("w", [1], &[1e-39]);
+    let (_folder, model) = read(&model.operator("Mul", ["x", "w"], "y").output("y", Spec::f32()));
+    let mut graph = fanin::Graph::builder("test");
+    let x = graph.input("x", Spec::f32());
+    let y = graph.node("model", model.program()).on("onnx").input(x).output();
+    let y = graph.blocking("rust", y, move |y: Tensor, _| Ok(is_exact().then_some(y).unwrap()));
+    graph.output("y", y);
+    let flushing = || device().flush_to_zero(true);
+    let executor =
+        Executor::builder().device("onnx", flushing()).device("onnx", flushing()).build().unwrap();
+    let plan = executor.load(&graph.build().unwrap()).await.unwrap();
+    for _ in 0..8 {
+        let y = apply(&plan, vec![0.5_f32; 1 << 20]).await.unwrap();
+        assert!(y.as_slice::<f32>().unwrap().iter().all(|it| it.to_bits() == 0));
+        assert!(is_exact() && tokio::spawn(async move { is_exact() }).await.unwrap());
+    }
+    assert!(executor.devices().iter().all(|own| own.calls > 0));
+}

@@ -283,3 +283,15 @@ async fn a_limit_of_no_running_runs_is_refused() {
     let loaded = executor.load_with(&graph, Limits::new().running(0)).await;
     assert_error(loaded, ErrorKind::InvalidOptions, message);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_executors_limit_survives_a_narrow_plan() {
+    let rig = Rig::with(limited(3, 0), MockDevice::new(), &chain(&["a"])).await;
+    rig.mock.node("a").delay(MS);
+    let admitted =
+        async || join_all((0..5).map(|_| rig.plan.run(x(1.0)))).await.into_iter().flatten().count();
+    let narrow = rig.executor.load_with(&chain(&["b"]), Limits::new().running(1)).await.unwrap();
+    assert_eq!(admitted().await, 3);
+    rig.executor.unload(&narrow).await;
+    assert_eq!(admitted().await, 3);
+}
