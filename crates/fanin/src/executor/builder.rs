@@ -89,8 +89,8 @@ impl ExecutorBuilder {
         self
     }
 
-    /// Counts and times every run and node for [`Executor::metrics`]. Off by default, as it costs about
-    /// a microsecond for each node.
+    /// Counts and times every run and node for [`Executor::metrics`]. Off by default, as it reads the
+    /// clock for each node.
     pub fn measure(mut self, measures: bool) -> Self {
         self.measures = measures;
         self
