@@ -1,6 +1,8 @@
 //! Do two sentences mean the same? The int8 model decides, and the f32 one runs only for a close call.
 //!
-//!     cargo run --release --example cascade -- "How do I stop a run?" "Can a run be cancelled?"
+//! ```sh
+//! cargo run --release --example cascade -- "How do I stop a run?" "Can a run be cancelled?"
+//! ```
 
 use std::io::Write;
 use std::path::PathBuf;

@@ -1,6 +1,8 @@
 //! Embeds each line of a text file of any size, into one row of a `.npy` file.
 //!
-//!     cargo run --release --example embed_corpus -- corpus.txt embeddings.npy
+//! ```sh
+//! cargo run --release --example embed_corpus -- corpus.txt embeddings.npy
+//! ```
 //!
 //! A thread reads lines into a queue, the graph works on a few batches at once, and rows are written
 //! as they come, so memory does not grow with the file. Ctrl-C closes the queue: what it had accepted

@@ -1,7 +1,9 @@
 //! A graph with no model in it: calls three back ends at once and joins their answers, under a
 //! deadline.
 //!
-//!     cargo run --example fan_out
+//! ```sh
+//! cargo run --example fan_out
+//! ```
 
 use std::time::Duration;
 

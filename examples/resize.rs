@@ -1,6 +1,8 @@
 //! Fork-join inside a node: resizes and normalises a batch of images on all of the pool's threads.
 //!
-//!     cargo run --release --example resize
+//! ```sh
+//! cargo run --release --example resize
+//! ```
 
 use std::time::Instant;
 

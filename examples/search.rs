@@ -1,6 +1,8 @@
 //! Semantic search: embeds each line of a file as its own run, and prints the closest to a query.
 //!
-//!     cargo run --release --example search -- "how do I cancel a run?"
+//! ```sh
+//! cargo run --release --example search -- "how do I cancel a run?"
+//! ```
 
 use std::io::Write;
 use std::path::PathBuf;

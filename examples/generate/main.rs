@@ -1,7 +1,9 @@
 //! Continues a text with a decoder that has a key-value cache, and prints each token as it comes.
 //!
-//!     optimum-cli export onnx --model distilbert/distilgpt2 distilgpt2
-//!     cargo run --release --example generate -- distilgpt2 "The lighthouse keeper"
+//! ```sh
+//! optimum-cli export onnx --model distilbert/distilgpt2 distilgpt2
+//! cargo run --release --example generate -- distilgpt2 "The lighthouse keeper"
+//! ```
 
 mod decoder;
 #[cfg(test)]

@@ -1,6 +1,8 @@
 //! Classifies made-up images on a GPU, and checks the answers on the CPU.
 //!
-//!     cargo run --release --example gpu_pipeline
+//! ```sh
+//! cargo run --release --example gpu_pipeline
+//! ```
 //!
 //! A thread fills pinned batches, a queue uploads them while the last one computes, and five nodes run
 //! on the GPU with no visit to the host between them. Only the best three classes come back.

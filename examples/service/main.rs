@@ -1,7 +1,9 @@
 //! An embedding endpoint that stays useful under overload.
 //!
-//!     cargo run --release --example service
-//!     curl localhost:8080/embed --json '{"texts": ["hello"]}'
+//! ```sh
+//! cargo run --release --example service
+//! curl localhost:8080/embed --json '{"texts": ["hello"]}'
+//! ```
 
 #[cfg(test)]
 mod tests;

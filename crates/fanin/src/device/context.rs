@@ -77,6 +77,9 @@ impl<'a> LoadContext<'a> {
     ///
     /// # Errors
     /// As [`Executor::load`](crate::Executor::load).
+    ///
+    /// # Cancel safety
+    /// As [`Executor::load`](crate::Executor::load).
     pub async fn load_graph(&self, graph: &Graph) -> Result<Plan> {
         let Loader { executor, family, .. } = self.loader;
         let plan = Plan::load(executor, graph, Limits::new(), &family.trackers).await?;

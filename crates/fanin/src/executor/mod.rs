@@ -118,6 +118,9 @@ impl Executor {
     ///
     /// # Errors
     /// As [`Executor::load`], or if the limits let nothing run.
+    ///
+    /// # Cancel safety
+    /// As [`Executor::load`].
     pub async fn load_with(&self, graph: &Graph, limits: Limits) -> Result<Plan> {
         Plan::load(&self.0, graph, limits, &[]).await
     }
@@ -170,6 +173,9 @@ impl Executor {
     ///
     /// # Panics
     /// Outside a Tokio runtime with timers.
+    ///
+    /// # Cancel safety
+    /// As [`Executor::shutdown`]. If the future is dropped before the limit, no run is cancelled.
     pub async fn shutdown_timeout(&self, limit: Duration) -> Result<(), Stuck> {
         let start = Instant::now();
         self.close();

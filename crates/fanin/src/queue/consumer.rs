@@ -55,6 +55,9 @@ impl Consumer {
     ///
     /// # Panics
     /// Outside a Tokio runtime with timers.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, no batch was taken.
     pub async fn recv_timeout(&self, limit: Duration) -> Result<Option<Batch>> {
         let received = tokio::time::timeout(limit, self.recv()).await;
         received.unwrap_or_else(|_| Err(self.channel.timed_out("batch", limit)))
@@ -83,6 +86,9 @@ impl Consumer {
     ///
     /// # Errors
     /// As [`Consumer::recv`].
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, no batch was taken.
     pub async fn front(&self) -> Result<Option<Front<'_>>> {
         let mut batch = None;
         let lend = |state: &mut State| {
@@ -99,6 +105,9 @@ impl Consumer {
     ///
     /// # Errors
     /// If the queue has stopped and is empty. A batch whose upload failed still has its shapes.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
     pub async fn peek_shapes(&self) -> Result<Option<Vec<Spec>>> {
         self.channel.wait(Want::Change, State::peek).await
     }

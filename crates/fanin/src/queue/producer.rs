@@ -145,6 +145,9 @@ impl Producer {
     ///
     /// # Panics
     /// Outside a Tokio runtime with timers.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the batch was not added, and is dropped too.
     pub async fn push_timeout(
         &self,
         batch: impl Into<Batch>,
