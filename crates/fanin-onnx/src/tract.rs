@@ -7,13 +7,14 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use fanin::{
     Call, DType, Device, DeviceInfo, Error, Kernel, KernelInfo, LoadContext, Port, Program, Reply,
-    Tensor, Workers, async_trait,
+    Spec, Tensor, Workers, async_trait,
 };
 use prost::Message;
 use tract::prelude::{DatumType, OnnxOptions, Runnable, Runtime};
 use tract::prelude::{Model as Typed, Tensor as Theirs, *};
 
 use crate::model::for_load;
+use crate::proto::{Attribute, Operator, ValueInfo, element};
 use crate::{Model, signature};
 
 /// A load that takes longer is taken to be compiling kernels.
@@ -98,11 +99,27 @@ fn translate(model: &Model) -> anyhow::Result<Typed> {
     let graph = proto.main_mut();
     let shapes = graph.inputs.iter_mut().filter_map(|value| value.shape_mut()?.as_mut());
     let mut names = Vec::new();
-    for name in shapes.flat_map(|shape| &mut shape.dims).filter_map(|dim| dim.name.as_mut()) {
-        let known = names.iter().position(|earlier| earlier == name).unwrap_or(names.len());
-        names.push(std::mem::replace(name, format!("n{known}")));
+    for dim in shapes.flat_map(|shape| &mut shape.dims) {
+        // It needs a name for every free extent, and those without one are independent.
+        dim.extent.take_if(|extent| *extent < 0);
+        let name = dim.name.take();
+        if dim.extent.is_none() {
+            let known = names.iter().position(|earlier| name.is_some() && *earlier == name);
+            dim.name = Some(format!("n{}", known.unwrap_or(names.len())));
+            names.push(name);
+        }
     }
     graph.outputs.iter_mut().filter_map(|value| value.shape_mut()).for_each(|shape| *shape = None);
+    // An `i64` that comes from a shape stays a formula until it is cast to another type.
+    for (value, port) in graph.outputs.iter_mut().zip(signature.outputs()) {
+        if datum_type(port)? == DatumType::I64 {
+            let name = format!("{}/fanin:evaluated", value.name);
+            let cast = Operator::new("Cast", &[&value.name], &name);
+            let to = element::number(Some(DType::U64));
+            graph.operators.push(cast.with(Attribute::int("to", to.into())));
+            *value = ValueInfo::new(&name, &Spec::of(DType::U64));
+        }
+    }
     proto.weights_mut().into_iter().try_for_each(|weight| weight.inline())?;
     let options = OnnxOptions { ignore_value_info: true, ..OnnxOptions::default() };
     tract::onnx()?.load_buffer_with_options(&proto.encode_to_vec(), options)?.into_model()
@@ -160,7 +177,7 @@ impl Session {
         let outputs = self.runnable.run(inputs.collect::<anyhow::Result<Vec<_>>>()?);
         let outputs = outputs.map_err(|cause| anyhow!("{cause:#}"))?;
         let declared = outputs.iter().zip(self.model.signature().outputs()).enumerate();
-        // tract has a type of its own for extents.
+        // This undoes the cast of `i64` outputs, which keeps every bit.
         declared
             .map(|(index, (output, port))| {
                 from_tract(&output.convert_to(datum_type(port)?)?, call, index)

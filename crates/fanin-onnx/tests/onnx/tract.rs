@@ -20,7 +20,7 @@ fn on_gpu_it_conforms() {
 #[tokio::test]
 async fn every_type_comes_back_whole_and_strings_are_refused() {
     let cases: [Tensor; 6] = [
-        [i64::MAX].into(),
+        [i64::MIN, -1, i64::MAX].into(),
         [1e300_f64].into(),
         [u64::MAX].into(),
         [f16::ONE].into(),
@@ -38,10 +38,11 @@ async fn every_type_comes_back_whole_and_strings_are_refused() {
 
 #[tokio::test]
 async fn extents_may_have_any_name_and_be_an_output() {
-    let input = Spec::f32().dim("past + 1").dim("batch size").dim(fanin::Dim::Free);
-    let plan = load_on(Tract::cpu(), &unary("Shape", input, Spec::i64().dim(3))).await.unwrap();
-    let shape = apply(&plan, floats([1, 2, 3], &wave(6))).await.unwrap();
-    assert_eq!(shape, Tensor::from([1_i64, 2, 3]));
+    let input = Spec::f32().dim("past + 1").dim("batch size");
+    let input = input.dim(fanin::Dim::Free).dim(fanin::Dim::Free);
+    let plan = load_on(Tract::cpu(), &unary("Shape", input, Spec::i64().dim(4))).await.unwrap();
+    let shape = apply(&plan, floats([1, 2, 3, 4], &wave(24))).await.unwrap();
+    assert_eq!(shape, Tensor::from([1_i64, 2, 3, 4]));
 }
 
 #[tokio::test]
