@@ -25,7 +25,6 @@ pub enum Engine {
 
 /// A device's settings in a pipeline file.
 #[derive(Debug, Default)]
-#[cfg_attr(not(feature = "ort"), expect(dead_code, reason = "some are for ONNX Runtime alone"))]
 pub(crate) struct Options {
     pub(crate) threads: Option<usize>,
     pub(crate) slots: Option<usize>,
