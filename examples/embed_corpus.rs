@@ -12,7 +12,6 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Parser;
@@ -126,7 +125,7 @@ async fn write(
 
 async fn close_on_ctrl_c(queue: Queue) {
     if tokio::signal::ctrl_c().await.is_ok() {
-        // A reader that is stuck on a pipe cannot answer, and has nothing that was accepted.
-        _ = queue.close(Duration::ZERO).await;
+        // No wait: a reader that is stuck on a pipe cannot answer.
+        queue.close();
     }
 }

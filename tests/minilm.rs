@@ -90,7 +90,7 @@ async fn assert_parts_agree(device: impl Device, file: &str) {
             .input("attention_mask", tokens([vec![1; 40], vec![0; 8]].concat()))
             .input("token_type_ids", tokens(vec![0; 48]));
         let outputs = executor.load(&graph).await.unwrap().run(request).await.unwrap();
-        outputs.tensor("last_hidden_state").unwrap().widened().unwrap()
+        outputs.tensor("last_hidden_state").unwrap().to_f64s().unwrap()
     };
 
     let whole = hidden_states(model.graph("onnx").unwrap()).await;

@@ -106,7 +106,7 @@ async fn a_reader_that_leaves_stops_the_decoder() -> anyhow::Result<()> {
     send(pieces, writer).await?;
     executor.shutdown().await;
     let model = executor.devices().into_iter().find(|device| device.name == "onnx");
-    assert_eq!(model.map(|device| device.calls), Some(4));
+    assert_eq!(model.map(|device| device.total_calls), Some(4));
     Ok(())
 }
 

@@ -43,7 +43,7 @@ async fn main() -> anyhow::Result<()> {
         }
     }
     ensure!(image == BATCHES * ROWS, "only {image} images came back");
-    let fanin_cuda::Counts { uploads, downloads, .. } = cuda.counts();
+    let fanin_cuda::CudaStats { uploads, downloads, .. } = cuda.stats();
     println!("{}: {image} images agree with the CPU", cuda.gpu().name);
     println!("{uploads} uploads and {downloads} downloads for {BATCHES} batches");
     executor.shutdown().await;

@@ -192,7 +192,7 @@ impl Episode {
         }
         deeds.closed.store(true, SeqCst);
         match self.random.random_range(0..3) {
-            0 => self.executor.unload(plan).await,
+            0 => plan.unload().await,
             1 => _ = tokio::join!(self.executor.shutdown(), self.executor.shutdown()),
             _ => {
                 deeds.cancelled_all.store(true, SeqCst);

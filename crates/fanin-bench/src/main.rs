@@ -2,6 +2,7 @@
 
 mod cuda;
 mod dag;
+mod limits;
 mod measure;
 mod model;
 mod peer;
@@ -43,6 +44,8 @@ enum Command {
         #[arg(long)]
         subscriber: bool,
     },
+    /// The time to refuse what is past a limit, and the cost of inputs ten times the usual size.
+    Limits,
     /// MiniLM through fanin, beside calling its engines directly, and in parts beside the whole.
     Model(model::Args),
     /// The compute pool: launches, offloads, floods of jobs, and its effect on Tokio's timers.
@@ -68,6 +71,7 @@ fn main() -> anyhow::Result<()> {
             }
             dag::run(&mut bench, deadlines)?;
         }
+        Command::Limits => limits::run(&mut bench)?,
         Command::Model(args) => model::run(&mut bench, args)?,
         Command::Pool => pool::run(&mut bench)?,
         Command::Queue => queue::run(&mut bench)?,

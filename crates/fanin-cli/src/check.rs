@@ -47,12 +47,10 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         "a tolerance must be zero or more"
     );
     let model = Model::read(fanin_pipeline::locate(&args.model).await?)?;
-    let mut inputs = args.inputs.read(&model.graph(&first.to_string())?)?;
-    let are_made_up = inputs.is_empty();
-    if are_made_up {
-        let ports = model.signature().inputs().iter();
-        inputs = ports.map(|port| inputs::made_up(port, &[])).collect::<anyhow::Result<_>>()?;
-    }
+    let graph = model.graph(&first.to_string())?;
+    let given = args.inputs.read(&graph)?;
+    let are_made_up = given.len() < graph.inputs().count();
+    let inputs = inputs::complete(&graph, given, &[])?;
 
     // Engines fuse operators only while nobody asks for the tensors between them, so both are run.
     let outputs = match compare(&args, &model, [first, second], &inputs).await {
@@ -104,7 +102,7 @@ fn difference(ours: &Tensor, theirs: &Tensor, args: &Args) -> Option<String> {
     if (ours.dtype(), ours.shape()) != (theirs.dtype(), theirs.shape()) {
         return Some(format!("{ours} against {theirs}"));
     }
-    let floats = ours.widened().zip(theirs.widened());
+    let floats = ours.to_f64s().zip(theirs.to_f64s());
     // An element that is the small difference of large ones carries their rounding.
     let finite = floats.iter().flat_map(|(_, theirs)| theirs).filter(|it| it.is_finite());
     let largest = finite.fold(1.0_f64, |largest, number| largest.max(number.abs()));

@@ -38,6 +38,12 @@ impl Placing {
     }
 
     pub fn partition(&self, model: &Model) -> anyhow::Result<Partition> {
+        let unknown = self.kinds().iter().rev().skip(1).find(|kind| **kind != Engine::Embedded);
+        if let Some(kind) = unknown.filter(|kind| self.kinds().last() != Some(kind)) {
+            bail!(
+                "{kind} is taken to run every operator, so no device after it would get one; list it last"
+            );
+        }
         let (embedded, anything) = (Embedded::new(), |_: &str| true);
         let names: Vec<_> = self.kinds().iter().map(Engine::to_string).collect();
         let support = |kind: &Engine| -> &dyn Support {

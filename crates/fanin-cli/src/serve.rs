@@ -115,7 +115,9 @@ fn token(args: &Args) -> anyhow::Result<Option<String>> {
         ),
         None => std::env::var_os(TOKEN).map(|token| token.to_string_lossy().into()),
     };
-    Ok(token.map(|token| token.trim_start_matches('\u{feff}').trim().into()))
+    let token = token.map(|token| token.trim_start_matches('\u{feff}').trim().to_owned());
+    ensure!(token.as_deref() != Some(""), "the token is empty");
+    Ok(token)
 }
 
 fn limited(args: &Args) -> ServerBuilder {

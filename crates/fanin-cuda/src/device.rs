@@ -11,7 +11,7 @@ use crate::driver::{Driver, Native};
 use crate::gpu::Gpu;
 use crate::loaded::Loaded;
 use crate::memory::bytes_of;
-use crate::{Counts, GpuInfo};
+use crate::{CudaStats, GpuInfo};
 
 /// One GPU, as a [`Device`] and as a [`QueueFactory`](fanin::queue::QueueFactory). Clones are the same
 /// device.
@@ -23,7 +23,7 @@ use crate::{Counts, GpuInfo};
 pub struct Cuda(pub(crate) Arc<Gpu>);
 
 /// Options for a [`Cuda`].
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct CudaBuilder {
     pub(crate) streams: usize,
@@ -67,7 +67,7 @@ impl CudaBuilder {
     /// # Errors
     /// As [`CudaBuilder::open`].
     pub fn open_all(self) -> Result<Vec<Cuda>> {
-        let all = crate::gpus()?.into_iter().map(|gpu| self.open(gpu.ordinal));
+        let all = crate::gpus()?.into_iter().map(|gpu| self.clone().open(gpu.ordinal));
         let all = all.collect::<Result<Vec<_>>>()?;
         for reader in &all {
             all.iter().try_for_each(|peer| reader.connect(peer).map(drop))?;
@@ -136,8 +136,8 @@ impl Cuda {
     }
 
     /// What it has done so far, and holds now.
-    pub fn counts(&self) -> Counts {
-        self.0.counts()
+    pub fn stats(&self) -> CudaStats {
+        self.0.stats()
     }
 
     pub(crate) async fn free_idle_memory(&self) {

@@ -34,7 +34,7 @@ pub(crate) struct Gpu {
 /// What a [`Cuda`](crate::Cuda) has done so far, and holds now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Counts {
+pub struct CudaStats {
     /// Tensors copied from the host.
     pub uploads: u64,
     /// Tensors copied to the host.
@@ -143,10 +143,10 @@ impl Gpu {
             <= self.options.max_pinned_bytes
     }
 
-    pub(crate) fn counts(&self) -> Counts {
+    pub(crate) fn stats(&self) -> CudaStats {
         let [device, pinned] =
             [&self.shared.device_memory, &self.shared.pinned_memory].map(|pool| pool.usage());
-        Counts {
+        CudaStats {
             uploads: self.uploads.load(Relaxed),
             downloads: self.downloads.load(Relaxed),
             peer_copies: self.peer_copies.load(Relaxed),

@@ -75,7 +75,7 @@ async fn source(
     if pool.contains(from) {
         return Ok(Source::Host { from, bytes, _staged: None });
     }
-    let _copying = call.trace_copy("to pinned memory");
+    let _copying = call.copy_span("to pinned memory");
     let (pool, tensor) = (pool.clone(), tensor.clone());
     let stage = move || {
         let mut staged = pool.take(bytes)?;

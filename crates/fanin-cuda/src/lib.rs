@@ -55,7 +55,7 @@ mod work;
 pub use cudarc;
 pub use device::{Cuda, CudaBuilder};
 pub use driver::{GpuInfo, gpus};
-pub use gpu::Counts;
+pub use gpu::CudaStats;
 pub use launch::Launch;
 pub use program::{Code, blas, closure, kernel};
 pub use view::{Input, Output};

@@ -36,7 +36,7 @@ impl QueueFactory for Cuda {
         Ok(Some(Box::new(Sender(self.0.clone(), sender))))
     }
 
-    async fn shutdown(&self) {
+    async fn stop(&self) {
         self.free_idle_memory().await;
     }
 }

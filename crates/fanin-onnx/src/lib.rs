@@ -18,15 +18,20 @@
 //! # Features
 //! `ort` adds the device `Ort`, which loads ONNX Runtime at run time. `tract` adds the device `Tract`,
 //! for NVIDIA GPUs. `test-util` adds the module `fanin_onnx::test`, which builds small models.
+//!
+//! `unstable-ort` adds `Ort::provider`, `Ort::environment` and the crate `ort` that they need. That crate has no
+//! stable release, so they may change with any version.
 
 mod analysis;
 mod embedded;
+mod kernel;
 mod model;
 #[cfg(feature = "ort")]
 mod onnxruntime;
 mod partition;
 mod proto;
 mod signature;
+mod storage;
 #[cfg(feature = "test-util")]
 pub mod test;
 #[cfg(feature = "tract")]
@@ -37,6 +42,8 @@ mod weights;
 pub use self::tract::Tract;
 pub use embedded::Embedded;
 pub use model::{Model, file};
-pub use partition::{Part, Partition, Strategy, Support};
 #[cfg(feature = "ort")]
-pub use {onnxruntime::Ort, ort};
+pub use onnxruntime::Ort;
+#[cfg(feature = "unstable-ort")]
+pub use ort;
+pub use partition::{Part, Partition, Strategy, Support};

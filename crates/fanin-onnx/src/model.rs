@@ -2,19 +2,14 @@
 
 use std::collections::HashSet;
 use std::fmt;
-use std::fs::File;
-use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow};
 use fanin::{Graph, LoadContext, Program, Signature};
-use prost::Message;
-use prost::bytes::Bytes;
 
 use crate::analysis::{self, Facts, Flow};
-use crate::weights::{self, WeightFile};
-use crate::{Partition, proto, signature};
+use crate::{Partition, proto, signature, storage};
 
 /// The model at `path`, as a program for an ONNX device. The file is read when the graph is loaded.
 ///
@@ -51,7 +46,7 @@ impl Model {
         let path = path.as_ref();
         let label = path.display().to_string();
         let read = || {
-            let model = Self::new(label.clone(), path, read_proto(path)?)?;
+            let model = Self::new(label.clone(), path, storage::read(path)?)?;
             Flow::new(model.proto().main())?;
             Ok(model)
         };
@@ -137,13 +132,13 @@ impl Model {
         Self::new(self.0.label.clone(), self.path(), proto)
     }
 
-    /// Writes the model to `path`. Weights that were external go to `path` with `.data` added.
+    /// Writes the model to `path`. Weights that were external go to `path` with `.data` added. This blocks.
     ///
     /// # Errors
     /// If a file cannot be written, or the weights cannot be read.
     pub fn write(&self, path: impl AsRef<Path>) -> anyhow::Result<()> {
         let path = path.as_ref();
-        write_proto(self.proto().clone(), path)
+        storage::write(self.proto().clone(), path)
             .with_context(|| format!("cannot write {}", path.display()))
     }
 
@@ -210,63 +205,4 @@ pub(crate) async fn for_load(
 /// One message with the file and the cause, so that both show wherever only one would.
 fn in_file(label: &str, cause: &anyhow::Error) -> anyhow::Error {
     anyhow!("{label}: {cause}")
-}
-
-fn read_proto(path: &Path) -> anyhow::Result<proto::Model> {
-    let mut file = File::open(path)?;
-    let (metadata, mut bytes) = (file.metadata()?, Vec::new());
-    file.read_to_end(&mut bytes)?;
-    ensure!(
-        !bytes.starts_with(b"version https://git-lfs"),
-        "it is a Git LFS pointer, not a model: fetch the file with `git lfs pull`"
-    );
-    let bytes = Bytes::from(bytes);
-    let mut model = proto::Model::decode(bytes.clone())
-        .map_err(|cause| anyhow!("not an ONNX model, or a truncated one ({cause})"))?;
-    ensure!(model.graph.is_some(), "not an ONNX model: it has no graph");
-    // They follow the graph, so a file that is cut just there still decodes.
-    ensure!(!model.opsets.is_empty(), "not an ONNX model, or a truncated one (it names no opset)");
-
-    let own = path.canonicalize().ok().filter(|_| metadata.is_file());
-    let own = own.map(|path| WeightFile::new(path, &metadata));
-    weights::leave_on_disk(&mut model, path, own, &bytes)?;
-    // So that no attribute keeps the whole file in memory.
-    analysis::for_each_operator(&mut model, &mut |operator| {
-        let strings = operator.attributes.iter_mut().filter_map(|own| own.string.as_mut());
-        strings.for_each(|string| *string = Bytes::copy_from_slice(string));
-    });
-    let graph = model.main_mut();
-    graph.outputs = signature::without_repeats(std::mem::take(&mut graph.outputs));
-    Ok(model)
-}
-
-/// Both files are written under other names first, as they may replace those that the weights are in.
-fn write_proto(mut model: proto::Model, path: &Path) -> anyhow::Result<()> {
-    /// Lets an engine map each weight.
-    const PAGE: u64 = 4096;
-    let name = path.file_name().and_then(|name| name.to_str()).context("its name is not UTF-8")?;
-    let location = format!("{name}.data");
-    let draft = |name: &str| path.with_file_name(format!(".{name}.partial"));
-
-    let mut data: Option<BufWriter<File>> = None;
-    for weight in model.weights_mut() {
-        let Some(stored) = weight.stored.take_if(|stored| stored.is_external) else {
-            weight.inline()?;
-            continue;
-        };
-        let data = match &mut data {
-            Some(data) => data,
-            none => none.insert(BufWriter::new(File::create(draft(&location))?)),
-        };
-        let offset = data.stream_position()?.next_multiple_of(PAGE);
-        data.seek(SeekFrom::Start(offset))?;
-        io::copy(&mut stored.reader()?, data)?;
-        weight.point_to(&location, offset, stored.len);
-    }
-    std::fs::write(draft(name), model.encode_to_vec())?;
-    if let Some(mut data) = data {
-        data.flush()?;
-        std::fs::rename(draft(&location), path.with_file_name(&location))?;
-    }
-    Ok(std::fs::rename(draft(name), path)?)
 }

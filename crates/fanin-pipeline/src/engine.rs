@@ -93,11 +93,10 @@ impl Engine {
 
     #[cfg(feature = "ort")]
     fn ort(self, options: &Options) -> fanin_onnx::Ort {
-        use fanin_onnx::{Ort, ort};
+        use fanin_onnx::Ort;
         let mut device = Ort::new().flush_to_zero(options.flush_to_zero.unwrap_or(false));
         if let Self::OrtCuda(gpu) = self {
-            let provider = ort::ep::CUDA::default().with_device_id(gpu.into()).with_tf32(false);
-            device = device.provider(provider).allow_cpu_fallback(true);
+            device = device.cuda(gpu).allow_cpu_fallback(true);
         }
         let device = options.library.iter().fold(device, Ort::library);
         let device = options.threads.into_iter().fold(device, Ort::threads);

@@ -5,11 +5,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use hf_hub::HFClient;
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::sync::Notify;
+
+use crate::locate::is_plain;
 
 /// hf-hub has no time-outs of its own.
 const STALL_LIMIT: Duration = Duration::from_secs(300);
@@ -22,12 +24,19 @@ const STALL_LIMIT: Duration = Duration::from_secs(300);
 ///
 /// # Errors
 /// If the file is not cached and cannot be downloaded, or nothing arrives for five minutes.
+///
+/// # Panics
+/// Outside a Tokio runtime with timers and I/O.
+///
+/// # Cancel safety
+/// Dropping the future stops the download, and leaves no broken file in the cache.
 pub async fn fetch(repository: &str, file: &str) -> anyhow::Result<PathBuf> {
     let fetch = async { fetch_with(&HFClient::new()?, repository, file).await };
     fetch.await.with_context(|| format!("cannot download {file} from {repository}"))
 }
 
 async fn fetch_with(client: &HFClient, repository: &str, file: &str) -> anyhow::Result<PathBuf> {
+    ensure!(is_plain(repository) && is_plain(file), "a part of its name is empty, `.` or `..`");
     let (owner, name) = hf_hub::split_id(repository);
     let repository = client.model(owner, name);
     let download = || repository.download_file().filename(file);
@@ -110,5 +119,19 @@ async fn a_server_that_never_answers_is_an_error() -> anyhow::Result<()> {
         HFClient::builder().endpoint(endpoint).token("none").cache_dir(cache.path()).build()?;
     let error = fetch_with(&client, "owner/name", "file").await.unwrap_err();
     assert_eq!(error.to_string(), "nothing arrived for 300s");
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_name_cannot_leave_the_cache() -> anyhow::Result<()> {
+    let (unused, cache) = (std::net::TcpListener::bind("127.0.0.1:0")?, tempfile::tempdir()?);
+    let endpoint = format!("http://{}", unused.local_addr()?);
+    let client = HFClient::builder().endpoint(endpoint).cache_dir(cache.path()).build()?;
+    for (repository, file) in
+        [("owner/name", "../file"), ("../name", "file"), ("owner/name", "/file")]
+    {
+        let error = fetch_with(&client, repository, file).await.unwrap_err();
+        assert_eq!(error.to_string(), "a part of its name is empty, `.` or `..`");
+    }
     Ok(())
 }

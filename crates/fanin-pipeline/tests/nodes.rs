@@ -175,3 +175,28 @@ async fn steps_along_the_last_axis_keep_a_known_shape() {
         plan.graph().outline().outputs.iter().map(|port| port.ty().to_string()).collect();
     assert_eq!(types, ["i64[batch, 2]", "f32[batch, width]"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn padding_may_be_any_number_that_the_input_holds() {
+    let mocks = [MockDevice::new(), MockDevice::new()];
+    let text = r#"format = 1
+inputs.x = {}
+outputs.y = "model"
+devices.only = { kind = "mock", index = 0 }
+[nodes.model]
+step = "mocked"
+inputs = ["x"]
+signature.inputs.x = { type = "i64", shape = ["batch", "width"] }
+signature.outputs.y = { type = "i64", shape = ["batch", "width"] }
+batch = { rows = 2, wait = "1s", pad = "width", max_padding = 1, pad_with.x = 9223372036854775807 }
+"#;
+    let (_executor, plan) = load(text, &mocks).await.unwrap();
+    let ones =
+        |width| Request::new().input("x", Tensor::new([1, width], vec![1_i64; width]).unwrap());
+    join_all([1, 2].map(|width| plan.run(ones(width)))).await;
+    let batch = mocks[0].calls()[0].inputs[0].get::<Tensor>().unwrap().clone();
+    assert_eq!(batch.as_slice::<i64>().unwrap(), [1, 1, 1, i64::MAX]);
+
+    let error = load(&text.replace("i64", "i32"), &mocks).await.unwrap_err();
+    assert!(error.to_string().contains("that can hold 9223372036854775807"), "{error}");
+}

@@ -147,7 +147,7 @@ impl Pool {
     /// As [`Pool::shutdown`], blocking for at most `limit`. Returns whether the threads have stopped,
     /// which on one of them is `false` at once.
     #[must_use]
-    pub fn shutdown_blocking(&self, limit: Duration) -> bool {
+    pub fn blocking_shutdown_timeout(&self, limit: Duration) -> bool {
         let shared = self.shared();
         shared.close();
         if self.current_worker().is_some() {

@@ -7,7 +7,6 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use crossbeam_deque::{Steal, Stealer, Worker};
-use thread_priority::ThreadPriority;
 
 use crate::JobError;
 use crate::denormals::Mode;
@@ -85,7 +84,7 @@ impl Local {
     fn start(&self, setup: &Setup) -> io::Result<()> {
         self.shared.placer.arrive(self.index)?;
         if setup.low_priority {
-            thread_priority::set_current_thread_priority(ThreadPriority::Min).map_err(|cause| {
+            crate::priority::lower().map_err(|cause| {
                 io::Error::other(format!("cannot lower a thread's priority: {cause}"))
             })?;
         }

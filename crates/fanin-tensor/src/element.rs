@@ -135,6 +135,8 @@ elements! {
 
 /// Evaluates an expression with a type alias bound to the element type of a [`DType`].
 ///
+/// Element types may be added, so the expression should rely only on `T:` [`Element`].
+///
 /// ```
 /// # use fanin_tensor::{DType, with_element};
 /// assert_eq!(with_element!(DType::F16, T => size_of::<T>()), 2);

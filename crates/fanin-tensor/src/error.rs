@@ -23,6 +23,29 @@ pub(crate) enum Problem {
     Download { space: MemorySpace, cause: String },
 }
 
+/// What kind of thing a [`TensorError`] is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum TensorErrorKind {
+    /// The type, shape, elements or place of the tensor are not as asked.
+    Invalid,
+    /// There is not enough memory.
+    OutOfMemory,
+    /// A copy from a device failed.
+    TransferFailed,
+}
+
+impl TensorError {
+    /// What kind of thing went wrong.
+    pub fn kind(&self) -> TensorErrorKind {
+        match *self.0 {
+            Problem::OutOfMemory { .. } => TensorErrorKind::OutOfMemory,
+            Problem::Download { .. } => TensorErrorKind::TransferFailed,
+            _ => TensorErrorKind::Invalid,
+        }
+    }
+}
+
 impl From<Problem> for TensorError {
     #[cold]
     fn from(problem: Problem) -> Self {

@@ -25,7 +25,7 @@ mod tensor_mut;
 
 pub use buffer_pool::{BufferPool, BufferStats};
 pub use element::{DType, Element};
-pub use error::TensorError;
+pub use error::{TensorError, TensorErrorKind};
 pub use half::{bf16, f16};
 pub use number::Number;
 pub use resident::{DeviceBuffer, Download, MemorySpace};

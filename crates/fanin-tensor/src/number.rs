@@ -9,6 +9,7 @@ use crate::{DType, Element, Tensor, TensorError, with_element};
 
 /// The value of any element but a string. A bool is 0 or 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Number {
     /// Of an integer type.
     Whole(i128),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::{DType, Tensor};
 
 /// The extent of one axis in a [`Spec`].
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Dim {
     /// Exactly this extent.
@@ -47,7 +47,7 @@ impl fmt::Display for Dim {
 /// assert_eq!(Spec::f32().scalar().to_string(), "f32[]");
 /// assert_eq!(Spec::i64().dim("batch").dim(Dim::Free).dim(3).to_string(), "i64[batch, ?, 3]");
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Spec {
     dtype: Option<DType>,

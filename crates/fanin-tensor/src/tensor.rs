@@ -124,7 +124,7 @@ impl Tensor {
     /// The elements of a tensor of byte strings, as text.
     ///
     /// # Errors
-    /// If they are not byte strings, or one is not UTF-8.
+    /// If they are not byte strings or not on the host, or one is not UTF-8.
     pub fn strings(&self) -> Result<Vec<&str>, TensorError> {
         let elements = self.as_slice::<Vec<u8>>()?.iter().enumerate();
         elements
@@ -135,7 +135,7 @@ impl Tensor {
     }
 
     /// The elements as `f64`s, if they are floating-point numbers in host memory.
-    pub fn widened(&self) -> Option<Vec<f64>> {
+    pub fn to_f64s(&self) -> Option<Vec<f64>> {
         fn widen<T: Element + Copy + Into<f64>>(tensor: &Tensor) -> Option<Vec<f64>> {
             Some(tensor.as_slice::<T>().ok()?.iter().map(|&x| x.into()).collect())
         }
@@ -146,7 +146,7 @@ impl Tensor {
     /// The elements as a `Vec`: the original one if nothing else uses it, otherwise a copy.
     ///
     /// # Errors
-    /// If they are not of type `T`.
+    /// If they are not of type `T`, or not on the host.
     pub fn into_vec<T: Element>(self) -> Result<Vec<T>, TensorError> {
         match self.try_into_mut() {
             Ok(unique) => unique.into_vec(),

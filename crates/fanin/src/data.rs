@@ -1,10 +1,10 @@
-//! What travels along an edge, and its type.
+//! What travels along an edge.
 
-use std::any::{Any, TypeId, type_name};
+use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::{DType, MemorySpace, Spec, Tensor, TensorMut};
+use crate::{DType, MemorySpace, RustType, Tensor, TensorMut, Type};
 
 /// A tensor or a shared Rust value, with its type erased. Cloning copies nothing.
 #[derive(Clone)]
@@ -133,34 +133,7 @@ impl fmt::Debug for Data {
     }
 }
 
-/// What an edge may carry.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Type {
-    /// A tensor that the spec admits.
-    Tensor(Spec),
-    /// A Rust value, which stays on the host.
-    Rust(RustType),
-}
-
 impl Type {
-    /// The type of a `T`. For [`Tensor`] that is any tensor.
-    pub fn of<T: 'static>() -> Self {
-        if TypeId::of::<T>() == TypeId::of::<Tensor>() {
-            Self::Tensor(Spec::any())
-        } else {
-            Self::Rust(RustType::of::<T>())
-        }
-    }
-
-    /// The spec, if this is a tensor's type.
-    pub fn spec(&self) -> Option<&Spec> {
-        match self {
-            Self::Tensor(spec) => Some(spec),
-            Self::Rust(_) => None,
-        }
-    }
-
     #[inline]
     pub(crate) fn admits(&self, data: &Data) -> bool {
         match (self, &data.0) {
@@ -168,46 +141,5 @@ impl Type {
             (Self::Rust(ty), Repr::Value(value)) => *ty == (**value).rust_type(),
             _ => false,
         }
-    }
-
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
-        match (self, other) {
-            (Self::Tensor(ours), Self::Tensor(theirs)) => ours.overlaps(theirs),
-            _ => self == other,
-        }
-    }
-}
-
-impl From<Spec> for Type {
-    fn from(spec: Spec) -> Self {
-        Self::Tensor(spec)
-    }
-}
-
-impl fmt::Display for Type {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Tensor(spec) => spec.fmt(f),
-            Self::Rust(ty) => write!(f, "a Rust value of type {}", ty.name),
-        }
-    }
-}
-
-/// The identity and name of a Rust type. Made by [`Type::of`].
-#[derive(Clone, Copy, Debug, Eq)]
-pub struct RustType {
-    id: TypeId,
-    name: &'static str,
-}
-
-impl RustType {
-    fn of<T: 'static>() -> Self {
-        Self { id: TypeId::of::<T>(), name: type_name::<T>() }
-    }
-}
-
-impl PartialEq for RustType {
-    fn eq(&self, other: &Self) -> bool {
-        self.id == other.id
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use fanin_pool::JobError;
 
-use crate::{RunId, TensorError};
+use crate::queue::PushError;
+use crate::{RunId, TensorError, TensorErrorKind};
 
 /// A result whose error is fanin's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -50,7 +51,7 @@ pub enum ErrorKind {
     ShuttingDown,
     /// There is no Tokio runtime, it has stopped, or it lacks timers.
     RuntimeUnavailable,
-    /// A program does not fit in what is left of its device's memory.
+    /// A program does not fit in what is left of its device's memory, or a buffer in the host's.
     OutOfMemory,
     /// A device has reported a fatal fault, and no replica could take the call.
     DeviceLost,
@@ -70,6 +71,26 @@ pub enum ErrorKind {
     ConsumerFailed,
     /// One batch could not be copied to its queue's device.
     UploadFailed,
+}
+
+/// In snake case, as in metrics: `deadline_exceeded`.
+impl fmt::Display for ErrorKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let camel = format!("{self:?}");
+        let words =
+            camel.chars().flat_map(|it| it.is_uppercase().then_some('_').into_iter().chain([it]));
+        f.pad(&words.skip(1).collect::<String>().to_lowercase())
+    }
+}
+
+impl ErrorKind {
+    pub(crate) fn of_tensor(error: &TensorError) -> Self {
+        match error.kind() {
+            TensorErrorKind::OutOfMemory => Self::OutOfMemory,
+            TensorErrorKind::TransferFailed => Self::TransferFailed,
+            _ => Self::InvalidInput,
+        }
+    }
 }
 
 /// An error from building, loading or running a graph. Cheap to clone.
@@ -145,8 +166,12 @@ impl Error {
 
     /// An error of `kind` whatever `cause` holds, which prints as `message: cause`.
     #[cold]
-    pub(crate) fn caused_by(kind: ErrorKind, message: String, cause: anyhow::Error) -> Self {
-        let (message, cause) = (message.into(), Some(Arc::new(cause)));
+    pub fn caused_by(
+        kind: ErrorKind,
+        message: impl Into<Cow<'static, str>>,
+        cause: impl Into<anyhow::Error>,
+    ) -> Self {
+        let (message, cause) = (message.into(), Some(Arc::new(cause.into())));
         Self(Arc::new(Inner { kind, message, cause, path: Vec::new(), run_id: None }))
     }
 
@@ -175,7 +200,9 @@ impl Error {
     }
 
     fn within(cause: &anyhow::Error) -> Option<&Self> {
-        cause.chain().find_map(|link| link.downcast_ref())
+        cause.chain().find_map(|link| {
+            link.downcast_ref().or_else(|| link.downcast_ref().map(PushError::error))
+        })
     }
 }
 
@@ -187,10 +214,11 @@ impl From<anyhow::Error> for Error {
     }
 }
 
-/// [`InvalidInput`](ErrorKind::InvalidInput). One that a kernel returns is still that kernel's failure.
+/// [`InvalidInput`](ErrorKind::InvalidInput), unless memory ran out or a download failed. One that a
+/// kernel returns is still that kernel's failure.
 impl From<TensorError> for Error {
     fn from(cause: TensorError) -> Self {
-        Self::from_cause(ErrorKind::InvalidInput, cause.into())
+        Self::from_cause(ErrorKind::of_tensor(&cause), cause.into())
     }
 }
 

@@ -56,18 +56,19 @@ mod stream;
 #[cfg(feature = "test-util")]
 pub mod test;
 pub mod trace;
+mod ty;
 
 pub use async_trait::async_trait;
 pub use fanin_pool as pool;
 pub use fanin_tensor::{
     BufferPool, BufferStats, DType, DeviceBuffer, Dim, Download, Element, MemorySpace, Number,
-    Spec, Tensor, TensorError, TensorMut, bf16, f16, with_element,
+    Spec, Tensor, TensorError, TensorErrorKind, TensorMut, bf16, f16, with_element,
 };
 pub use tokio_util::sync::CancellationToken;
 
 pub use admission::{IfBusy, Limits, Priority};
 pub use call::Call;
-pub use data::{Data, RustType, Type};
+pub use data::Data;
 pub use device::{Device, DeviceInfo, Health, Host, Kernel, KernelInfo, LoadContext, Workers};
 pub use error::{Error, ErrorKind, Result};
 pub use executor::{DeviceStatus, Executor, ExecutorBuilder, Gauges, Stuck, StuckRun};
@@ -84,3 +85,4 @@ pub use run::{Run, RunId};
 pub use sequence::Sequence;
 pub use signature::{Port, Signature};
 pub use stream::{IntoRequest, Runs};
+pub use ty::{RustType, Type};

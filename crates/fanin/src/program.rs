@@ -126,7 +126,7 @@ impl Program {
     }
 
     /// The built-in device that runs it unless its node is placed, if it is a closure or a graph.
-    pub fn default_device(&self) -> Option<&'static str> {
+    pub fn default_device(&self) -> Option<&str> {
         self.default_device
     }
 }

@@ -1,11 +1,11 @@
 use crate::{Data, Tensor, TensorMut};
 
 /// A kernel's outputs, in order. Made from one tensor, an array or `Vec` of them, or `()`.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reply(pub(crate) Replied);
 
 /// Not a `SmallVec`, whose moves cost more than the rest of a fused node.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Replied {
     One(Data),
     Other(Vec<Data>),

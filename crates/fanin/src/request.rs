@@ -1,3 +1,4 @@
+use std::fmt;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -13,7 +14,7 @@ use crate::{CancellationToken, Data, IfBusy, Priority, RunId, Tensor, TensorMut}
 /// # use std::time::Duration;
 /// let request = fanin::Request::new().input("text", ["hello"]).timeout(Duration::from_millis(50));
 /// ```
-#[derive(Debug, Default)]
+#[derive(Default)]
 #[must_use]
 pub struct Request {
     pub(crate) bindings: SmallVec<[(Selector<'static>, Data); 2]>,
@@ -118,7 +119,8 @@ impl Request {
         self
     }
 
-    /// Sets what happens if the run cannot start at once. It queues by default.
+    /// Sets what happens if the run cannot start at once. By default it queues, and in a
+    /// [stream](crate::Plan::stream) it waits.
     pub fn if_busy(mut self, if_busy: IfBusy) -> Self {
         self.if_busy = Some(if_busy);
         self
@@ -145,5 +147,19 @@ impl Request {
         let representable = |at: &Instant| at.checked_add(Duration::from_secs(1)).is_some();
         let timed_out = self.timeout.and_then(|timeout| Instant::now().checked_add(timeout));
         self.deadline.into_iter().chain(timed_out).min().filter(representable)
+    }
+}
+
+/// No elements and no context: they may be a user's data.
+impl fmt::Debug for Request {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request")
+            .field("id", &self.id)
+            .field("inputs", &self.bindings)
+            .field("outputs", &self.outputs)
+            .field("priority", &self.priority)
+            .field("deadline", &self.deadline)
+            .field("timeout", &self.timeout)
+            .finish_non_exhaustive()
     }
 }

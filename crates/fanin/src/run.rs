@@ -3,6 +3,7 @@ use std::pin::Pin;
 use std::sync::Weak;
 use std::task::{Context, Poll};
 
+use fanin_pool::Proven;
 use futures::FutureExt;
 use futures::future::{BoxFuture, FusedFuture};
 use tokio::sync::oneshot;
@@ -44,7 +45,7 @@ pub struct Run {
     id: RunId,
     answer: oneshot::Receiver<Result<Outputs>>,
     /// Weak, because the run ends when its lease is dropped.
-    lease: Weak<Lease>,
+    lease: Proven<Weak<Lease>>,
     /// The deadline and the caller's token. Nodes watch them too, but only this reaches the caller
     /// when a kernel blocks its Tokio worker. The mutex is never locked: it only makes `Run` `Sync`.
     alarm: Option<parking_lot::Mutex<BoxFuture<'static, Interruption>>>,
@@ -57,7 +58,7 @@ impl Run {
         lease: Weak<Lease>,
         alarm: Option<BoxFuture<'static, Interruption>>,
     ) -> Self {
-        Self { id, answer, lease, alarm: alarm.map(Into::into) }
+        Self { id, answer, lease: Proven::new(lease), alarm: alarm.map(Into::into) }
     }
 
     #[cold]
@@ -74,7 +75,7 @@ impl Run {
 
     fn poll_answer(&mut self, cx: &mut Context<'_>) -> Poll<Result<Outputs>> {
         let answer = std::task::ready!(self.answer.poll_unpin(cx));
-        self.lease = Weak::new();
+        self.lease = Proven::new(Weak::new());
         self.alarm = None;
         Poll::Ready(answer.unwrap_or_else(|_| {
             let message = "a kernel's destructor panicked while the run was ending";

@@ -27,6 +27,7 @@ use crate::{Error, ErrorKind, Plan, Request, Result, Run, RunId};
 /// }
 /// # Ok(state) }
 /// ```
+#[must_use = "dropping a sequence ends it"]
 pub struct Sequence {
     id: RunId,
     plan: Plan,
@@ -68,6 +69,9 @@ impl Sequence {
 
     /// As [`Sequence::run`], on another plan, such as the encoder before a decoder. The sequence keeps to
     /// the version that it first finds there, as it does for nested runs, and unloading waits for it.
+    ///
+    /// # Errors
+    /// As [`Sequence::run`].
     pub fn run_on(&self, plan: &Plan, request: Request) -> Run {
         let lease = match self.held.lock().clone() {
             Ok(lease) => lease,

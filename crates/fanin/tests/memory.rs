@@ -63,17 +63,25 @@ async fn a_node_takes_at_most_three_allocations(executor: &Executor, input: &Ten
         let per_node = allocations as f64 / (RUNS * ((depth - 1) * width + 1)) as f64;
         println!("{per_node:.2} allocations a node in {depth} layers of {width}, waiting: {waits}");
         assert!(per_node <= 3.0);
-        executor.unload(&plan).await;
+        plan.unload().await;
     }
 }
 
-async fn memory_and_tasks_return_to_their_warm_level(executor: &Executor, input: &Tensor) {
-    let (plan, x) = layers(executor, 2, 2, false).await;
-    // Bursts above the cap on idle states, with a third of the runs abandoned.
+async fn memory_and_tasks_return_to_their_warm_level(
+    executor: &Executor,
+    input: &Tensor,
+    waits: bool,
+) {
+    let (plan, x) = layers(executor, 2, 2, waits).await;
+    // Bursts above the cap on idle states, with a third of the runs abandoned: before they start, or
+    // if they wait, in a kernel or in line for it.
     let traffic = async |bursts| {
         for _ in 0..bursts {
             let runs: Vec<_> =
                 (0..30).map(|_| plan.run(Request::new().input(x, input.clone()))).collect();
+            if waits {
+                tokio::time::sleep(MS / 2).await;
+            }
             let kept: Vec<_> =
                 runs.into_iter().enumerate().filter(|(index, _)| index % 3 != 0).collect();
             for (_, run) in kept {
@@ -93,7 +101,7 @@ async fn memory_and_tasks_return_to_their_warm_level(executor: &Executor, input:
     assert_eq!(traffic(1000).await, 8);
     assert!(settled_tasks().await <= 8 * 3);
     assert!(live_bytes(&region) < 32 << 10, "{} bytes more after 30,000 runs", live_bytes(&region));
-    executor.unload(&plan).await;
+    plan.unload().await;
 }
 
 async fn bad_samples_leave_nothing(executor: &Executor) {
@@ -122,7 +130,7 @@ async fn bad_samples_leave_nothing(executor: &Executor) {
     let region = Region::new(ALLOCATOR);
     rounds(1000).await;
     assert!(live_bytes(&region) < 32 << 10);
-    executor.unload(&plan).await;
+    plan.unload().await;
 }
 
 async fn memory_is_linear_in_graph_size(executor: &Executor, input: &Tensor) {
@@ -132,7 +140,7 @@ async fn memory_is_linear_in_graph_size(executor: &Executor, input: &Tensor) {
         let (plan, x) = layers(executor, nodes, 1, false).await;
         plan.run(Request::new().input(x, input.clone())).await.unwrap();
         per_node.push(live_bytes(&region) / nodes as isize);
-        executor.unload(&plan).await;
+        plan.unload().await;
     }
     println!("bytes a node: {per_node:?}");
     assert!(per_node[1] < per_node[0] * 5 / 4);
@@ -147,7 +155,9 @@ async fn runs_allocate_little_and_keep_nothing() {
         .unwrap();
     let input = Tensor::from([1.0_f32; 4]);
     a_node_takes_at_most_three_allocations(&executor, &input).await;
-    memory_and_tasks_return_to_their_warm_level(&executor, &input).await;
+    for waits in [false, true] {
+        memory_and_tasks_return_to_their_warm_level(&executor, &input, waits).await;
+    }
     bad_samples_leave_nothing(&executor).await;
     memory_is_linear_in_graph_size(&executor, &input).await;
 }

@@ -47,7 +47,7 @@ pub(super) fn run(bench: &mut Bench, cuda: &Cuda, by_hand: &ByHand) -> anyhow::R
             }
             Ok(start.elapsed())
         };
-        let copies = || (cuda.counts().uploads, cuda.counts().downloads);
+        let copies = || (cuda.stats().uploads, cuda.stats().downloads);
         let before = copies();
         // A thousandth of a run's nanoseconds.
         let contenders =

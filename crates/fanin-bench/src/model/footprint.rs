@@ -1,7 +1,8 @@
-//! The memory and threads of a model in parts, each in a process of its own. Linux only.
+//! The memory, threads and idle CPU of a model in parts, each in a process of its own. Linux only.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, ensure};
 
@@ -10,12 +11,10 @@ use super::{Engine, Tokens};
 use crate::measure::Bench;
 use crate::process;
 
-/// Each figure's name, its line in `/proc/self/status`, its unit, and what to divide by.
-const FIGURES: [(&str, &str, &str, f64); 3] = [
-    ("memory", "VmRSS:", "MiB", 1024.0),
-    ("peak", "VmHWM:", "MiB", 1024.0),
-    ("threads", "Threads:", "threads", 1.0),
-];
+/// Each figure's name and unit.
+const FIGURES: [(&str, &str); 4] =
+    [("memory", "MiB"), ("peak", "MiB"), ("threads", "threads"), ("idle", "% of a core")];
+const IDLE: Duration = Duration::from_secs(5);
 
 pub(super) fn run(
     bench: &mut Bench,
@@ -44,7 +43,7 @@ pub(super) fn run(
     };
     let wanted = CUTS.iter().filter(|(name, _)| bench.wants_contender(name));
     let measured = wanted.map(measure).collect::<anyhow::Result<Vec<_>>>()?;
-    for (index, (figure, _, unit, _)) in FIGURES.iter().enumerate() {
+    for (index, (figure, unit)) in FIGURES.iter().enumerate() {
         let figures: Vec<_> = measured.iter().map(|(name, own)| (*name, own[index])).collect();
         if bench.wants_case(&case(figure)) {
             bench.record(&case(figure), unit, &figures)?;
@@ -62,8 +61,14 @@ pub(super) fn measure_here(
 ) -> anyhow::Result<()> {
     let (plan, tokens) = (engine.load(bench, path, parts)?, Tokens::new(SHAPE)?);
     (0..10).try_for_each(|_| tokens.through(&plan, &bench.runtime).map(drop))?;
-    for (figure, label, unit, scale) in FIGURES {
-        bench.record(figure, unit, &[("self", process::status(label)? / scale)])?;
+    let [memory, peak, threads] = ["VmRSS:", "VmHWM:", "Threads:"].map(process::status);
+    let cpu = cpu_time::ProcessTime::try_now()?;
+    std::thread::sleep(IDLE);
+    let idle = 100.0 * cpu.try_elapsed()?.div_duration_f64(IDLE);
+    for ((name, unit), figure) in
+        FIGURES.into_iter().zip([memory? / 1024.0, peak? / 1024.0, threads?, idle])
+    {
+        bench.record(name, unit, &[("self", figure)])?;
     }
     Ok(())
 }

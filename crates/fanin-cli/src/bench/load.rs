@@ -37,7 +37,7 @@ impl Tally {
         match result {
             Ok(latency) => self.latencies.push(latency),
             Err(error) => {
-                self.failures.entry(format!("{:?}", error.kind())).or_insert((0, error)).0 += 1
+                self.failures.entry(error.kind().to_string()).or_insert((0, error)).0 += 1
             }
         }
     }

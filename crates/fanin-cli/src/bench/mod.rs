@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use fanin::Executor;
 use fanin::trace::{Level, Trace};
-use fanin::{Dim, Executor, Graph};
 use fanin_pipeline::Draft;
 
 use self::load::{Extent, Pace};
@@ -71,7 +71,8 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         args.inputs.files().chain([&args.target.target]),
         &target,
     )?;
-    let inputs = all_inputs(&args, target.graph())?;
+    let inputs =
+        inputs::complete(target.graph(), args.inputs.read(target.graph())?, &args.extents)?;
     let (executor, plan) = target.load(Executor::builder().measure(true)).await?;
     plan.run(inputs::request(&inputs)).await.context("the first run, which warms up, failed")?;
     let metrics =
@@ -102,31 +103,4 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     });
     ensure!(!tally.latencies.is_empty(), "no run succeeded");
     Ok(())
-}
-
-/// Those that are given, and made-up ones for the rest, which agree with them on named dimensions.
-fn all_inputs(args: &Args, graph: &Graph) -> anyhow::Result<inputs::Named> {
-    let (mut inputs, mut extents) = (args.inputs.read(graph)?, args.extents.clone());
-    let dims = |port: &'_ fanin::Port| {
-        port.ty().spec().and_then(|spec| spec.dims()).unwrap_or_default().to_vec()
-    };
-    for (name, _) in &extents {
-        let is_known = graph.inputs().flat_map(dims).any(|dim| dim == name.as_str().into());
-        ensure!(is_known, "no input has a dimension {name:?}; `fanin inspect` lists them");
-    }
-    for port in graph.inputs().filter(|port| !port.is_optional()) {
-        if let Some((_, given)) = inputs.iter().find(|(name, _)| name == port.name()) {
-            let named = dims(port)
-                .into_iter()
-                .zip(given.shape())
-                .filter(|(dim, _)| matches!(dim, Dim::Named(_)));
-            extents.extend(named.map(|(dim, &extent)| (dim.to_string(), extent)));
-        }
-    }
-    let is_missing =
-        |port: &&fanin::Port| !port.is_optional() && inputs.iter().all(|it| it.0 != port.name());
-    let made_up = graph.inputs().filter(is_missing).map(|port| inputs::made_up(port, &extents));
-    let made_up = made_up.collect::<anyhow::Result<Vec<_>>>()?;
-    inputs.extend(made_up);
-    Ok(inputs)
 }

@@ -12,7 +12,7 @@ use crate::output;
 
 #[derive(Serialize)]
 pub struct Report {
-    runs: usize,
+    succeeded: usize,
     failed: BTreeMap<String, u64>,
     seconds: f64,
     runs_per_second: f64,
@@ -54,7 +54,7 @@ impl Report {
         let total = nodes.iter().map(|node| node.share).sum::<f64>().max(f64::MIN_POSITIVE);
         nodes.iter_mut().for_each(|node| node.share /= total);
         Self {
-            runs: latencies.len(),
+            succeeded: latencies.len(),
             failed: failures.iter().map(|(kind, (count, _))| (kind.clone(), *count)).collect(),
             seconds: elapsed.as_secs_f64(),
             runs_per_second: latencies.len() as f64 / elapsed.as_secs_f64(),
@@ -70,9 +70,9 @@ impl Report {
 
     pub fn lines(&self) -> Vec<String> {
         let time = |ms: f64| format!("{:.2?}", Duration::from_secs_f64(ms.max(0.0) / 1e3));
-        let Self { runs, seconds, runs_per_second, .. } = self;
+        let Self { succeeded, seconds, runs_per_second, .. } = self;
         let mut lines =
-            vec![format!("throughput  {runs_per_second:.1} runs/s: {runs} in {seconds:.2}s")];
+            vec![format!("throughput  {runs_per_second:.1} runs/s: {succeeded} in {seconds:.2}s")];
         lines.extend(self.failed.iter().map(|(kind, count)| format!("failed      {count} {kind}")));
         lines.extend(self.latency_ms.iter().map(|it| {
             let [p50, p90, p99, max] = [it.p50, it.p90, it.p99, it.max].map(time);

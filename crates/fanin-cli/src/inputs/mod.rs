@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, bail, ensure};
 use fanin::{DType, Graph, Port, Request, Spec, Tensor};
 use fanin_pipeline::npy;
-pub use generate::made_up;
+pub use generate::complete;
 
 pub type Named = Vec<(String, Tensor)>;
 

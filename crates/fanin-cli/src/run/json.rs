@@ -7,20 +7,19 @@ use serde::ser::{Error, Serialize, Serializer};
 pub struct Named<'a> {
     pub graph: &'a Graph,
     pub outputs: &'a Outputs,
-    /// Whether to leave out a first axis of one.
-    pub is_one_row: bool,
+    /// The outputs whose first axis, of one, is left out.
+    pub single_rows: &'a [String],
 }
 
 impl Serialize for Named<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let nested = |tensor| {
-            let shape = Tensor::shape(tensor);
-            let shape = shape.strip_prefix(&[1]).filter(|_| self.is_one_row).unwrap_or(shape);
-            Nested { tensor, shape, first: 0 }
+        let nested = |name: &str| {
+            let tensor = self.outputs.tensor(name).ok()?;
+            let row = tensor.shape().strip_prefix(&[1]);
+            let row = row.filter(|_| self.single_rows.iter().any(|it| it == name));
+            Some(Nested { tensor, shape: row.unwrap_or(tensor.shape()), first: 0 })
         };
-        serializer.collect_map(
-            self.graph.outputs().map(|name| (name, self.outputs.tensor(name).ok().map(nested))),
-        )
+        serializer.collect_map(self.graph.output_names().map(|name| (name, nested(name))))
     }
 }
 
@@ -56,7 +55,7 @@ impl Serialize for Nested<'_> {
             (Some(Number::Float(float)), _) if float.is_nan() => serializer.serialize_str("NaN"),
             (Some(Number::Float(float)), DType::F64) => serializer.serialize_f64(float),
             (Some(Number::Float(float)), _) => serializer.serialize_f32(float as f32),
-            (None, _) => serializer.serialize_none(),
+            (_, dtype) => Err(Error::custom(format_args!("JSON cannot hold {dtype}"))),
         }
     }
 }

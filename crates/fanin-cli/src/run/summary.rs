@@ -19,7 +19,7 @@ pub fn summarize(tensor: &Tensor) -> String {
 }
 
 pub fn nan_count(tensor: &Tensor) -> usize {
-    tensor.widened().iter().flatten().filter(|x| x.is_nan()).count()
+    tensor.to_f64s().iter().flatten().filter(|x| x.is_nan()).count()
 }
 
 fn numbers<T: Element + Copy + PartialOrd>(

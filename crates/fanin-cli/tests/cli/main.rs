@@ -3,6 +3,7 @@
 #[cfg(feature = "ort")]
 mod check;
 mod devices;
+mod limits;
 mod lines;
 mod partition;
 mod run;

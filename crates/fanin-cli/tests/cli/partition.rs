@@ -25,6 +25,7 @@ fn a_cut_that_cannot_be_made_exits_1_and_writes_nothing() {
         ("partition a.npy --parts 2 --out parts", "a.npy: not an ONNX model"),
         ("partition add.onnx --parts 2 --out a.npy", "cannot write to a.npy"),
         ("run add.onnx --at total", r#"add.onnx: it computes no tensor "total""#),
+        ("run add.onnx --device ort,embedded", "no device after it would get one; list it last"),
         ("run pipeline.toml --parts 2", "a pipeline file has its own parts"),
         ("run pipeline.toml", "cannot read pipeline.toml"),
     ] {

@@ -39,6 +39,30 @@ fn run_with(folder: &Folder, token: &str, arguments: &str) -> (i32, String, Stri
 }
 
 #[test]
+fn a_file_may_name_the_tokens_header_and_give_a_size_with_its_unit() {
+    let folder = Folder::new();
+    let served = Served::start(&folder, &["echo.toml"]);
+    let file = format!(
+        "format = 1
+        inputs.text = {{}}
+        nodes.echo = {{ step = 'remote', name = 'echo', inputs = ['text'] }}
+        outputs.answer = 'echo'
+        [devices.server]
+        token_header = 'authorization'
+        max_message_bytes = '1KiB'
+        {}",
+        served.as_device()
+    );
+    fs::write(folder.path("relay.toml"), file).unwrap();
+    let relay = |text: &str| {
+        run_with(&folder, "Bearer sesame", &format!("run relay.toml --json --text text={text}"))
+    };
+    assert_eq!(relay("hello"), (0, "{\"answer\":[\"hello\"]}\n".into(), String::new()));
+    let (code, _, stderr) = relay(&"x".repeat(1025));
+    assert!(code == 1 && stderr.contains("1024"), "{stderr}");
+}
+
+#[test]
 fn a_written_partition_runs_on_a_server_once_its_device_is_remote() {
     let folder = Folder::new();
     assert_eq!(folder.fanin("partition add.onnx --parts 2 --out parts").0, 0);

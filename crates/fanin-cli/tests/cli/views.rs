@@ -65,13 +65,13 @@ fn bench_counts_every_run_at_a_concurrency_or_a_rate() {
         assert!(code == 0 && stderr.contains(r#"input "b" is a made-up i64["#), "{stderr}");
         let report: Value = serde_json::from_str(&stdout).unwrap();
         assert!(
-            report["runs"] == 20
+            report["succeeded"] == 20
                 && report["nodes"][0]["calls"] == 20
                 && report["latency_ms"]["p99"].is_f64()
         );
     }
     let (code, stdout, _) = folder.fanin("bench add.onnx --runs 3 --timeout 0s");
-    assert!(code == 1 && stdout.contains("failed      3 DeadlineExceeded"), "{stdout}");
+    assert!(code == 1 && stdout.contains("failed      3 deadline_exceeded"), "{stdout}");
     assert!(folder.fanin("bench add.onnx --dim m=3").2.contains(r#"no input has a dimension "m""#));
 }
 

@@ -84,7 +84,7 @@ async fn a_call_that_fails_or_panics_halfway_harms_nothing() {
         assert!(error.kind() == kind && error.to_string().contains(message), "{error}");
         assert_eq!(y(rig.plan.run(x([1.0_f32])).await), [2.0]);
     }
-    assert_eq!(rig.cuda.counts().device_bytes, 0);
+    assert_eq!(rig.cuda.stats().device_bytes, 0);
 }
 
 #[tokio::test]

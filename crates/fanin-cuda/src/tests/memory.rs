@@ -16,13 +16,13 @@ async fn later_runs_allocate_nothing_and_see_nothing_of_earlier_ones() {
     let half = rig.executor.load(&twice("add_half")).await.unwrap();
     // As many blocks as a run can need, whichever of its jobs ends first.
     drop([(); 3].map(|()| rig.cuda.pinned(DType::F32, [4]).unwrap()));
-    let allocations = rig.cuda.counts().allocations;
+    let allocations = rig.cuda.stats().allocations;
     for _ in 0..10 {
         assert_eq!(y(half.run(x([3.0_f32; 4])).await), [6.0, 6.0, 0.0, 0.0]);
         assert_eq!(rig.cuda.pinned(DType::F32, [4]).unwrap().as_slice::<f32>().unwrap(), [0.0; 4]);
     }
-    let counts = rig.cuda.counts();
-    assert_eq!((counts.allocations, counts.device_bytes, counts.pinned_bytes), (allocations, 0, 0));
+    let stats = rig.cuda.stats();
+    assert_eq!((stats.allocations, stats.device_bytes, stats.pinned_bytes), (allocations, 0, 0));
 }
 
 #[tokio::test]
@@ -34,8 +34,8 @@ async fn a_cancelled_runs_buffers_live_until_the_gpu_has_finished() {
     drop(run);
     let polls = rig.sim.lock().polls;
     until(|| rig.sim.lock().polls > polls + 20).await;
-    let counts = rig.cuda.counts();
-    assert_eq!((counts.device_bytes, counts.pinned_bytes), (3 * 1024, 1024));
+    let stats = rig.cuda.stats();
+    assert_eq!((stats.device_bytes, stats.pinned_bytes), (3 * 1024, 1024));
     assert_eq!(rig.executor.gauges().busy_slots, 1);
 
     rig.sim.lock().is_paused = false;
@@ -46,11 +46,11 @@ async fn a_cancelled_runs_buffers_live_until_the_gpu_has_finished() {
 #[tokio::test]
 async fn a_constant_is_uploaded_once_at_load_and_freed_with_its_code_at_unload() {
     let rig = Rig::new(&chain(5)).await;
-    assert_eq!((rig.cuda.counts().uploads, rig.cuda.counts().device_bytes), (1, 512));
+    assert_eq!((rig.cuda.stats().uploads, rig.cuda.stats().device_bytes), (1, 512));
     let gpu = rig.executor.devices().into_iter().find(|device| device.name == "gpu").unwrap();
     assert_eq!((gpu.memory_used, gpu.memory_limit), (4, Some(MEMORY as u64)));
-    rig.executor.unload(&rig.plan).await;
-    assert_eq!(rig.cuda.counts().device_bytes, 0);
+    rig.plan.unload().await;
+    assert_eq!(rig.cuda.stats().device_bytes, 0);
     until(|| std::sync::Arc::strong_count(&rig.sim.lock().modules) == 1).await;
 }
 
@@ -59,10 +59,10 @@ async fn an_output_left_on_the_gpu_or_some_of_its_rows_feed_the_next_run_without
     let rig = Rig::new(&twice("add")).await;
     let mut outputs = rig.plan.run(x([1.0_f32, 2.0, 3.0]).leave_on_device()).await.unwrap();
     let resident: Tensor = outputs.take("y").unwrap();
-    assert_eq!((resident.space(), rig.cuda.counts().downloads), (Some(rig.cuda.space()), 0));
-    let uploads = rig.cuda.counts().uploads;
+    assert_eq!((resident.space(), rig.cuda.stats().downloads), (Some(rig.cuda.space()), 0));
+    let uploads = rig.cuda.stats().uploads;
     assert_eq!(y(rig.plan.run(x(resident.rows(1..3).unwrap())).await), [8.0, 12.0]);
-    assert_eq!(rig.cuda.counts().uploads, uploads);
+    assert_eq!(rig.cuda.stats().uploads, uploads);
 }
 
 #[tokio::test]
@@ -94,8 +94,8 @@ async fn idle_and_pinned_memory_keep_to_their_limits() {
         kept.push(rig.plan.run(floats(32 << 10)).await.unwrap());
     }
     let _lent = [(); 10].map(|()| rig.plan.alloc("x", [8 << 10]).unwrap());
-    assert_eq!(rig.cuda.counts().pinned_bytes, 3 * (32 << 10));
-    until(|| rig.cuda.counts().idle_bytes <= 2 * 4096).await;
+    assert_eq!(rig.cuda.stats().pinned_bytes, 3 * (32 << 10));
+    until(|| rig.cuda.stats().idle_bytes <= 2 * 4096).await;
 }
 
 #[tokio::test]

@@ -16,17 +16,17 @@ use super::*;
 #[tokio::test]
 async fn a_chain_is_enqueued_whole_on_one_stream_before_any_of_it_has_run() {
     let rig = Rig::new(&chain(16)).await;
-    let (before, records) = (rig.cuda.counts(), rig.sim.lock().records);
+    let (before, records) = (rig.cuda.stats(), rig.sim.lock().records);
     rig.sim.lock().is_paused = true;
     let mut run = rig.plan.run(x([1.0_f32]));
     let streams = rig.launched(16).await;
     assert!(streams.iter().all(|&stream| stream == streams[0]));
     assert!((&mut run).now_or_never().is_none());
 
-    until(|| rig.cuda.counts().downloads == 1).await;
+    until(|| rig.cuda.stats().downloads == 1).await;
     rig.sim.lock().is_paused = false;
     assert_eq!(y(run.await), [17.0]);
-    let (after, machine) = (rig.cuda.counts(), rig.sim.lock());
+    let (after, machine) = (rig.cuda.stats(), rig.sim.lock());
     assert_eq!((before.uploads, after.uploads, after.downloads), (1, 2, 1));
     assert!(machine.waits == 0 && machine.records - records <= 3, "{} events", machine.records);
 }
@@ -90,7 +90,7 @@ async fn a_batch_forms_while_the_gpu_is_busy() {
     until(|| rig.executor.gauges().queued_calls == 8).await;
     rig.sim.lock().is_paused = false;
     assert!(join_all(runs).await.into_iter().map(y).eq((0..9_u8).map(|n| [f32::from(2 * n)])));
-    assert_eq!((rig.sim.lock().launches.len(), rig.cuda.counts().downloads), (2, 2));
+    assert_eq!((rig.sim.lock().launches.len(), rig.cuda.stats().downloads), (2, 2));
 }
 
 #[tokio::test]
@@ -107,7 +107,7 @@ async fn tensors_go_peer_to_peer_where_that_is_allowed_and_otherwise_by_the_host
         let executor = Executor::builder().device("gpu", first.clone());
         let plan = executor.device("other", second.clone()).build().unwrap().load(&graph).await;
         assert_eq!(y(plan.unwrap().run(x([1.0_f32])).await), [3.0]);
-        let crossings = (second.counts().peer_copies, first.counts().downloads);
+        let crossings = (second.stats().peer_copies, first.stats().downloads);
         assert_eq!(crossings, if allows_peers { (1, 0) } else { (0, 1) });
     }
 }
@@ -131,7 +131,7 @@ async fn random_graphs_on_two_gpus_are_right_while_runs_are_dropped_around_them(
         let sim = Sim::new(seed);
         let options = Cuda::builder().streams(random.random_range(1..5));
         let options = options.slots(random.random_range(1..20)).max_idle_bytes(2048);
-        let [first, second] = [(); 2].map(|()| sim.gpu(options));
+        let [first, second] = [(); 2].map(|()| sim.gpu(options.clone()));
         second.connect(&first).unwrap();
         let executor = Executor::builder().device("gpu", first).device("other", second);
         let executor = executor.build().unwrap();

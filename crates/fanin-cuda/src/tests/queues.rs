@@ -15,14 +15,14 @@ fn queue(cuda: &Cuda, spec: Spec) -> fanin::Result<Queue> {
 async fn a_fixed_queue_has_its_slots_ahead_and_uploads_while_every_call_is_stuck() {
     let rig = Rig::new(&twice("add")).await;
     let queue = queue(&rig.cuda, Spec::f32().dim(256)).unwrap();
-    assert_eq!((rig.cuda.counts().allocations, rig.cuda.counts().idle_bytes), (4, 4096));
+    assert_eq!((rig.cuda.stats().allocations, rig.cuda.stats().idle_bytes), (4, 4096));
     rig.sim.lock().held.extend(0..8);
     let (producer, consumer) = (queue.producer("loader").unwrap(), queue.consumer());
     for _ in 0..20 {
         producer.push(Tensor::from(vec![1.0_f32; 256])).await.unwrap();
         assert_eq!(consumer.recv().await.unwrap().unwrap()[0].space(), Some(rig.cuda.space()));
     }
-    assert_eq!(rig.cuda.counts().allocations, 4);
+    assert_eq!(rig.cuda.stats().allocations, 4);
 }
 
 #[tokio::test]
@@ -34,7 +34,7 @@ async fn batches_of_any_shape_reach_a_graph_in_order_and_are_uploaded_once() {
     std::thread::spawn(move || (0..30).try_for_each(|n| producer.blocking_push(batch(n))));
     let sums: Vec<_> = rig.plan.stream(queue.consumer().into_requests(), 3).map(y).collect().await;
     assert!(sums.into_iter().eq((0..30_u8).map(|n| vec![f32::from(2 * n); usize::from(n) * 50])));
-    assert_eq!(rig.cuda.counts().uploads, 30);
+    assert_eq!(rig.cuda.stats().uploads, 30);
 }
 
 #[tokio::test]
@@ -45,10 +45,10 @@ async fn a_batch_is_neither_delivered_nor_released_before_its_copy_has_ended() {
     let (producer, consumer) = (queue.producer("loader").unwrap(), queue.consumer());
     producer.push(rig.cuda.pinned(DType::F32, [256]).unwrap()).await.unwrap();
     until(|| rig.sim.lock().polls > 20).await;
-    assert!(consumer.recv().now_or_never().is_none() && rig.cuda.counts().pinned_bytes == 1024);
+    assert!(consumer.recv().now_or_never().is_none() && rig.cuda.stats().pinned_bytes == 1024);
     rig.sim.lock().is_paused = false;
     consumer.recv().await.unwrap().unwrap();
-    assert_eq!(rig.cuda.counts().pinned_bytes, 0);
+    assert_eq!(rig.cuda.stats().pinned_bytes, 0);
 }
 
 #[tokio::test]

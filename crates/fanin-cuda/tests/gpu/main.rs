@@ -37,7 +37,7 @@ async fn on_gpu_a_chain_of_ptx_crosses_the_host_only_at_its_ends() {
         assert_eq!(apply(&plan, floats(1.0, len)).await.unwrap(), floats(16.0, len));
     }
     // The first node reads its input twice.
-    assert_eq!((cuda.counts().uploads, cuda.counts().downloads), (4, 2));
+    assert_eq!((cuda.stats().uploads, cuda.stats().downloads), (4, 2));
     assert_eq!(apply(&plan, floats(1.0, 0)).await.unwrap(), floats(1.0, 0));
 }
 
@@ -65,7 +65,7 @@ async fn on_gpu_concurrent_diamonds_are_right_while_others_are_dropped() {
     };
     futures::future::join_all((0..100).map(run)).await;
     executor.shutdown().await;
-    assert_eq!((cuda.counts().device_bytes, cuda.counts().pinned_bytes), (0, 0));
+    assert_eq!((cuda.stats().device_bytes, cuda.stats().pinned_bytes), (0, 0));
 }
 
 #[tokio::test]
@@ -117,7 +117,7 @@ async fn on_gpu_a_queue_uploads_pinned_and_ordinary_batches_of_any_shape() {
         plan.stream(queue.consumer().into_requests(), 3).try_collect().await.unwrap();
     let sums = results.iter().map(|outputs| outputs.tensor("y").unwrap().clone());
     assert!(sums.eq((0..20).map(|n| floats(2.0 * n as f32, n * 10_000))));
-    assert_eq!(cuda.counts().uploads, 20);
+    assert_eq!(cuda.stats().uploads, 20);
 }
 
 #[tokio::test]
@@ -128,5 +128,5 @@ async fn on_two_gpus_a_tensor_goes_peer_to_peer() {
     let executor = Executor::builder().device("a", first.clone()).device("b", second.clone());
     let plan = executor.build().unwrap().load(&doubling(&add(), &["a", "b"])).await.unwrap();
     assert_eq!(apply(&plan, floats(1.0, 1 << 20)).await.unwrap(), floats(4.0, 1 << 20));
-    assert_eq!((first.counts().downloads, second.counts().peer_copies), (0, 2));
+    assert_eq!((first.stats().downloads, second.stats().peer_copies), (0, 2));
 }

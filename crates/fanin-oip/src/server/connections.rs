@@ -64,8 +64,8 @@ impl Server {
     /// Dropping the future closes the connections at once.
     pub async fn serve(&self, Listeners { http, grpc }: Listeners, stop: impl Future<Output = ()>) {
         let (mut connections, closing) = (JoinSet::new(), CancellationToken::new());
-        let listeners =
-            [(http, Protocol::Rest(self.router())), (grpc, Protocol::Grpc(self.grpc()))];
+        let routes = self.router().merge(self.metrics_router());
+        let listeners = [(http, Protocol::Rest(routes)), (grpc, Protocol::Grpc(self.grpc()))];
         let limit = self.0.limits.drain;
         let mut drained = pin!(async {
             stop.await;

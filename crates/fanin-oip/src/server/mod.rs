@@ -42,9 +42,14 @@ impl Server {
         ServerBuilder::new()
     }
 
-    /// The routes under `/v2`, and `/metrics`.
+    /// The routes under `/v2`.
     pub fn router<S: Clone + Send + Sync + 'static>(&self) -> axum::Router<S> {
         rest::router().with_state(self.clone())
+    }
+
+    /// The route `/metrics`. It is apart, as many applications have their own.
+    pub fn metrics_router<S: Clone + Send + Sync + 'static>(&self) -> axum::Router<S> {
+        rest::metrics_router().with_state(self.clone())
     }
 
     /// The gRPC service, for tonic's `add_service`.
@@ -53,6 +58,9 @@ impl Server {
     }
 
     /// From now on is not ready and refuses inferences. The future waits for those that it has accepted.
+    ///
+    /// # Cancel safety
+    /// The server drains from this call on, whether or not the future is polled.
     pub fn drain(&self) -> impl Future<Output = ()> + use<> {
         let inferences = self.0.inferences.clone();
         inferences.close();

@@ -84,7 +84,7 @@ impl Server {
             inputs.iter().map(|it| &*it.0),
             graph.inputs().map(|it| it.name()).collect(),
         )?;
-        check_names("output", outputs.iter().map(|it| &**it), graph.outputs().collect())?;
+        check_names("output", outputs.iter().map(|it| &**it), graph.output_names().collect())?;
 
         let request = inputs
             .into_iter()
@@ -100,7 +100,7 @@ impl Server {
         let results = model.plan.run(timeout.into_iter().fold(request, Request::timeout)).await?;
 
         if outputs.is_empty() {
-            outputs.extend(graph.outputs().map(String::from));
+            outputs.extend(graph.output_names().map(String::from));
         }
         let present = outputs
             .into_iter()

@@ -18,7 +18,8 @@ pub async fn send(
     request: http::request::Builder,
     body: impl Into<Body>,
 ) -> (u16, Vec<u8>) {
-    let response = rig.server.router().oneshot(request.body(body.into()).unwrap()).await.unwrap();
+    let routes = rig.server.router().merge(rig.server.metrics_router());
+    let response = routes.oneshot(request.body(body.into()).unwrap()).await.unwrap();
     (response.status().as_u16(), to_bytes(response.into_body(), usize::MAX).await.unwrap().into())
 }
 
@@ -178,4 +179,13 @@ async fn a_token_guards_everything_but_health() {
         }
     }
     assert_eq!((post(&rig, "").await.0, get(&rig, "/v2/health/ready").await.0), (401, 200));
+}
+
+#[tokio::test]
+async fn an_application_keeps_its_own_metrics_route() {
+    let server = Rig::new().await.server;
+    let own = axum::Router::new().route("/metrics", axum::routing::get(async || "own"));
+    let request = Request::get("/metrics").body(String::new()).unwrap();
+    let response = own.merge(server.router()).oneshot(request).await.unwrap();
+    assert_eq!(axum::body::to_bytes(response.into_body(), 3).await.unwrap(), "own");
 }

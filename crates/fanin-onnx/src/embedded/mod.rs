@@ -7,12 +7,11 @@ mod support;
 
 use std::sync::{Arc, OnceLock};
 
-use fanin::{
-    Call, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Workers, async_trait,
-};
+use fanin::{Call, Device, DeviceInfo, Kernel, LoadContext, Program, async_trait};
 use rten::ThreadPool;
 use session::Session;
 
+use crate::kernel::{self, Engine, Work};
 use crate::model::for_load;
 
 /// Runs ONNX models on the CPU with [rten], an engine written in Rust.
@@ -77,34 +76,14 @@ impl Device for Embedded {
         let model = for_load(program, context).await?;
         let threads =
             self.engine.get_or_init(|| Arc::new(ThreadPool::with_num_threads(context.threads())));
-
-        // Not on the device's workers, where it would hold up other plans' calls.
-        let loading = tokio::task::spawn_blocking({
-            let (model, threads) = (model.clone(), threads.clone());
-            move || Session::load(&model, threads)
-        });
-        let session = loading.await.unwrap_or_else(|panic| Err(panic.into()));
-        let session = Arc::new(session.map_err(|cause| model.error(&cause))?);
-        let info = model.signature().clone().into();
-        Ok(Arc::new(ModelKernel { session, info, workers: context.workers()? }))
+        let threads = threads.clone();
+        kernel::load(model, context, |model| Session::load(model, threads)).await
     }
 }
 
-struct ModelKernel {
-    session: Arc<Session>,
-    /// These only wait for the engine's threads, so they take nothing from the budget.
-    workers: Workers,
-    info: KernelInfo,
-}
-
-#[async_trait]
-impl Kernel for ModelKernel {
-    fn info(&self) -> &KernelInfo {
-        &self.info
-    }
-
-    async fn call(&self, call: Call) -> anyhow::Result<Reply> {
-        let session = self.session.clone();
-        self.workers.run(call, move |call| session.run(call)).await
+/// The device's workers only wait for the engine's threads, so they take nothing from the budget.
+impl Engine for Session {
+    fn prepare(self: Arc<Self>) -> anyhow::Result<(impl Work, impl Send)> {
+        Ok((move |call: &mut Call| self.run(call), ()))
     }
 }

@@ -63,7 +63,7 @@ pub(super) fn open(options: &Ort, threads: usize) -> anyhow::Result<Library> {
         .with_logger(Arc::new(log))
         .build()
         .map_err(|cause| {
-            anyhow!("cannot start ONNX Runtime: {cause}; give yours to `Ort::environment`")
+            anyhow!("cannot start ONNX Runtime: {cause}; if this program has started it, see the feature `unstable-ort`")
         })?;
     environment.set_log_level(LogLevel::Warning);
     let library = Library { environment, shared_threads: Some(threads) };

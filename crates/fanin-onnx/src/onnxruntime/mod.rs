@@ -9,14 +9,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::available_parallelism;
 
-use fanin::{
-    Call, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Workers, async_trait,
-};
+use fanin::{Call, Device, DeviceInfo, Kernel, LoadContext, Program, async_trait};
 use ort::environment::Environment;
 use ort::ep::ExecutionProviderDispatch;
 use ort::session::RunOptions;
 use session::Session;
 
+use crate::kernel::{self, Engine, Work};
 use crate::model::for_load;
 use crate::{Model, Support};
 
@@ -58,6 +57,7 @@ impl Ort {
 
     /// Uses the application's own environment, as a process can have only one. Its shared threads, if
     /// it has any, and its telemetry setting then hold.
+    #[cfg(feature = "unstable-ort")]
     pub fn environment(mut self, environment: Environment) -> Self {
         self.environment = Some(environment);
         self
@@ -83,8 +83,16 @@ impl Ort {
         self
     }
 
-    /// Runs on this execution provider, such as `ort::ep::CUDA::default()`. A model does not load if
-    /// the provider is missing or cannot run one of its operators.
+    /// Runs on this GPU with the CUDA provider, and TF32 off. A model does not load if the provider is
+    /// missing or cannot run one of its operators. Most need [`Ort::allow_cpu_fallback`] for those on shapes.
+    pub fn cuda(mut self, gpu: u16) -> Self {
+        let cuda = ort::ep::CUDA::default().with_device_id(gpu.into()).with_tf32(false);
+        self.provider = Some(ExecutionProviderDispatch::from(cuda).error_on_failure());
+        self
+    }
+
+    /// As [`Ort::cuda`], for any execution provider.
+    #[cfg(feature = "unstable-ort")]
     pub fn provider(mut self, provider: impl Into<ExecutionProviderDispatch>) -> Self {
         self.provider = Some(provider.into().error_on_failure());
         self
@@ -151,38 +159,22 @@ impl Device for Ort {
             .await
             .unwrap_or_else(|panic| anyhow::Result::Err(anyhow::Error::from(panic)))?;
         let model = for_load(program, context).await?;
-        let info = model.signature().clone().into();
-
-        let loading = tokio::task::spawn_blocking(move || {
+        let open = move |model: &Model| {
             // ONNX Runtime leaves the thread that makes its first session in that session's
             // floating-point mode, so this one ends here.
-            let load = || Session::load(&model, &options, &library, threads);
+            let load = || Session::load(model, &options, &library, threads);
             let session = std::thread::scope(|scope| scope.spawn(load).join());
-            session
-                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                .map_err(|cause| model.error(&cause))
-        });
-        let session = Arc::new(loading.await??);
-        Ok(Arc::new(ModelKernel { session, info, workers: context.workers()? }))
+            session.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        };
+        kernel::load(model, context, open).await
     }
 }
 
-struct ModelKernel {
-    session: Arc<Session>,
-    workers: Workers,
-    info: KernelInfo,
-}
-
-#[async_trait]
-impl Kernel for ModelKernel {
-    fn info(&self) -> &KernelInfo {
-        &self.info
-    }
-
-    async fn call(&self, call: Call) -> anyhow::Result<Reply> {
-        let (session, options) = (self.session.clone(), Arc::new(RunOptions::new()?));
-        let _stops = StopOnDrop(options.clone());
-        self.workers.run(call, move |call| session.run(call, &options)).await
+impl Engine for Session {
+    fn prepare(self: Arc<Self>) -> anyhow::Result<(impl Work, impl Send)> {
+        let options = Arc::new(RunOptions::new()?);
+        let stops = StopOnDrop(options.clone());
+        Ok((move |call: &mut Call| self.run(call, &options), stops))
     }
 }
 

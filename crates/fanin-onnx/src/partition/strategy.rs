@@ -21,12 +21,19 @@ pub(super) enum Rule<'a> {
     BySupport(Vec<(String, &'a dyn Support)>),
 }
 
-/// Says which operators a device can run, for [`Strategy::by_support`]. The ONNX devices do, and so
-/// does a closure that takes an operator's type.
-pub trait Support {
+/// Says which operators a device can run, for [`Strategy::by_support`]. [`Embedded`](crate::Embedded)
+/// and `Ort` do. For any other device, give a closure that takes an operator's type.
+pub trait Support: Sealed {
     /// For each operator of the model's main graph, in order, why the device cannot run it.
     fn refusals(&self, model: &Model) -> Vec<Option<String>>;
 }
+
+pub trait Sealed {}
+
+impl Sealed for crate::Embedded {}
+#[cfg(feature = "ort")]
+impl Sealed for crate::Ort {}
+impl<F: Fn(&str) -> bool> Sealed for F {}
 
 impl<F: Fn(&str) -> bool> Support for F {
     fn refusals(&self, model: &Model) -> Vec<Option<String>> {

@@ -135,6 +135,6 @@ async fn weights_count_against_the_devices_memory_until_they_are_unloaded() {
     let first = executor.load(&graph).await.unwrap();
     assert_eq!(executor.devices()[0].memory_used, 16);
     assert_eq!(executor.load(&graph).await.unwrap_err().kind(), ErrorKind::OutOfMemory);
-    executor.unload(&first).await;
+    first.unload().await;
     executor.load(&graph).await.unwrap();
 }

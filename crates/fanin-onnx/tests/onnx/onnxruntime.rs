@@ -88,7 +88,7 @@ async fn a_dropped_run_stops_the_engine_and_the_next_one_works() {
         let plan = executor.load(&model.graph("onnx").unwrap()).await.unwrap();
         let endless = plan.run(Request::new().input("x", Tensor::scalar(i64::MAX)));
         // By then the worker has long been in the loop, or the call never starts, which is as good.
-        while executor.devices()[0].calls == 0 {
+        while executor.devices()[0].total_calls == 0 {
             tokio::task::yield_now().await;
         }
         (0..10_000).for_each(|_| std::thread::yield_now());
@@ -111,8 +111,8 @@ async fn flushing_to_zero_is_each_devices_own_setting() {
 #[tokio::test]
 #[ignore = "needs ONNX Runtime"]
 async fn a_missing_provider_fails_the_load_even_where_the_cpu_may_help() {
-    for fallback in [false, true] {
-        let cuda = device().provider(ort::ep::CUDA::default()).allow_cpu_fallback(fallback);
+    let by_hand = device().provider(ort::ep::CUDA::default());
+    for cuda in [by_hand, device().cuda(0), device().cuda(0).allow_cpu_fallback(true)] {
         let error = load_on(cuda, &dense()).await.unwrap_err();
         assert_eq!(error.kind(), ErrorKind::LoadFailed);
         assert!(error.to_string().contains("cannot use CUDAExecutionProvider"), "{error}");
@@ -156,5 +156,5 @@ async fn every_replica_flushes_and_rust_code_does_not() {
         assert!(y.as_slice::<f32>().unwrap().iter().all(|it| it.to_bits() == 0));
         assert!(is_exact() && tokio::spawn(async move { is_exact() }).await.unwrap());
     }
-    assert!(executor.devices().iter().all(|own| own.calls > 0));
+    assert!(executor.devices().iter().all(|own| own.total_calls > 0));
 }

@@ -54,7 +54,7 @@ pub async fn apply(plan: &Plan, x: impl Into<Tensor>) -> fanin::Result<Tensor> {
 pub async fn outputs(executor: &Executor, graph: &Graph, x: &Tensor) -> Vec<Tensor> {
     let plan = executor.load(graph).await.unwrap();
     let outputs = plan.run(Request::new().input("x", x.clone())).await.unwrap();
-    graph.outputs().map(|name| outputs.tensor(name).unwrap().clone()).collect()
+    graph.output_names().map(|name| outputs.tensor(name).unwrap().clone()).collect()
 }
 
 pub fn unary(operator: &str, input: Spec, output: Spec) -> ModelBuilder {

@@ -38,11 +38,14 @@ const VERSION: i64 = 1;
 ///
 /// # Errors
 /// As [`Pipeline::read`] and [`Pipeline::load`].
+///
+/// # Cancel safety
+/// As those.
 pub async fn load(path: impl AsRef<Path>) -> anyhow::Result<(Executor, Plan)> {
     Pipeline::read(path).await?.load().await
 }
 
-/// A pipeline file that has been read and checked. `docs/pipelines.md` describes the format.
+/// A pipeline file that has been read and checked. The manual's page "Pipeline files" describes the format.
 pub struct Pipeline {
     source: Source,
     graph: Graph,
@@ -71,6 +74,9 @@ impl Registry {
     ///
     /// # Errors
     /// As that.
+    ///
+    /// # Cancel safety
+    /// As that.
     pub async fn read(&self, path: impl AsRef<Path>) -> anyhow::Result<Pipeline> {
         let (registry, path) = (self.clone(), path.as_ref().to_owned());
         let (downloads, mut wanted) = mpsc::unbounded_channel();
@@ -89,6 +95,9 @@ impl Pipeline {
     ///
     /// # Errors
     /// If any of them cannot be read or they do not fit together. The error names the file and line.
+    ///
+    /// # Panics
+    /// Outside a Tokio runtime. A download also needs its timers and I/O.
     ///
     /// # Cancel safety
     /// Dropping the future stops a download.
@@ -154,6 +163,9 @@ impl Pipeline {
     ///
     /// # Errors
     /// As [`Pipeline::add_devices`], or if a device cannot load its node.
+    ///
+    /// # Cancel safety
+    /// Dropping the future drops what was loaded so far.
     pub async fn load(&self) -> anyhow::Result<(Executor, Plan)> {
         self.load_with(Executor::builder()).await
     }
@@ -161,6 +173,9 @@ impl Pipeline {
     /// As [`Pipeline::load`], with more options for the executor.
     ///
     /// # Errors
+    /// As that.
+    ///
+    /// # Cancel safety
     /// As that.
     pub async fn load_with(&self, builder: ExecutorBuilder) -> anyhow::Result<(Executor, Plan)> {
         let locate = |error| self.places.locate(&self.source, error);

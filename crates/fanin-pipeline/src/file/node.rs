@@ -146,13 +146,17 @@ fn batching(mut table: Settings<'_>, signature: Option<&Signature>) -> anyhow::R
         let dims = table.names("pad")?.into_iter().map(Spanned::into_inner);
         batching = batching.pad(dims, table.require("max_padding")?);
     }
-    for (input, value) in table.get::<IndexMap<String, f64>>("pad_with")?.unwrap_or_default() {
+    for (input, value) in
+        table.get::<IndexMap<String, toml::Value>>("pad_with")?.unwrap_or_default()
+    {
         let port = signature.iter().flat_map(|it| it.inputs()).find(|port| port.name() == input);
-        let is_whole = value == f64::from(value as i32);
+        let float = value.as_float().or(value.as_integer().map(|whole| whole as f64));
+        let whole = value.as_integer();
+        let narrow = whole.and_then(|whole| i32::try_from(whole).ok());
         batching = match port.and_then(|port| port.ty().spec()?.dtype()) {
-            Some(DType::F32) => batching.pad_with(input, value as f32),
-            Some(DType::I32) if is_whole => batching.pad_with(input, value as i32),
-            Some(DType::I64) if is_whole => batching.pad_with(input, value as i64),
+            Some(DType::F32) if let Some(float) = float => batching.pad_with(input, float as f32),
+            Some(DType::I32) if let Some(narrow) = narrow => batching.pad_with(input, narrow),
+            Some(DType::I64) if let Some(whole) = whole => batching.pad_with(input, whole),
             _ => {
                 let message =
                     format_args!("{input:?} is not an f32, i32 or i64 input that can hold {value}");

@@ -149,7 +149,7 @@ impl Registry {
 fn options(engine: Engine, device: &mut Settings<'_>) -> anyhow::Result<Options> {
     let mut options = Options {
         slots: thread_count(device, "slots")?,
-        memory: device.get("memory")?,
+        memory: device.size("memory")?,
         ..Options::default()
     };
     if engine != Engine::Cuda {

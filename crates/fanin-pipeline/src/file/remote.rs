@@ -39,10 +39,8 @@ pub(super) fn devices(device: &mut Settings<'_>) -> anyhow::Result<Vec<Arc<dyn D
             .ca_certificate(pem.map_err(|cause| device.error_at("ca_certificate", cause))?);
     }
     let endpoints = device.count("slots")?.into_iter().fold(endpoints, Endpoints::slots);
-    let endpoints = device
-        .count("max_message_bytes")?
-        .into_iter()
-        .fold(endpoints, Endpoints::max_message_bytes);
+    let most = device.size("max_message_bytes")?.map(|it| it.try_into().unwrap_or(usize::MAX));
+    let endpoints = most.into_iter().fold(endpoints, Endpoints::max_message_bytes);
     let endpoints =
         device.duration("probe_interval")?.into_iter().fold(endpoints, Endpoints::probe_interval);
     let endpoints =

@@ -72,6 +72,14 @@ impl<'a> Settings<'a> {
         parsed.map(|parsed| parsed.ok_or_else(wrong)).transpose()
     }
 
+    /// A number of bytes, or a size such as `"500MB"` or `"2GiB"`, if `key` is there.
+    ///
+    /// # Errors
+    /// If it is something else.
+    pub fn size(&mut self, key: &str) -> anyhow::Result<Option<u64>> {
+        Ok(self.get::<bytesize::ByteSize>(key)?.map(|size| size.as_u64()))
+    }
+
     /// The file that `key` names: a path relative to the pipeline file, or `hf:OWNER/REPO/FILE`, which is
     /// downloaded unless it is in the cache.
     ///
@@ -79,7 +87,7 @@ impl<'a> Settings<'a> {
     /// If the key is missing, or the download fails.
     pub fn file(&mut self, key: &str) -> anyhow::Result<PathBuf> {
         let name: String = self.require(key)?;
-        let path = if name.starts_with(crate::HUB_PREFIX) {
+        let path = if name.starts_with(crate::locate::HUB_PREFIX) {
             let (sender, downloaded) = tokio::sync::oneshot::channel();
             self.downloads.send((name, sender))?;
             downloaded.blocking_recv()?.map_err(|cause| self.error_at(key, cause))?

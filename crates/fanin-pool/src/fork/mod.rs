@@ -103,12 +103,24 @@ impl Pool {
     /// assert_eq!(parsed, Err(1));
     /// # Ok::<(), std::io::Error>(())
     /// ```
+    ///
+    /// # Errors
+    /// As [`Pool::parallel_for`].
+    ///
+    /// # Panics
+    /// As [`Pool::parallel_for`].
     pub fn launch<R: Outcome>(&self, tasks: usize, task: impl Fn(usize) -> R + Sync) -> R {
         self.parallel_for(tasks, Grain::blocks(1), |shard| task(shard.range.start))
     }
 
     /// As [`Pool::parallel_for`] over the rows of `data`, giving each shard its rows to write to. A
     /// row is `width` elements, or one if that is zero; the last may be shorter.
+    ///
+    /// # Errors
+    /// As [`Pool::parallel_for`].
+    ///
+    /// # Panics
+    /// As [`Pool::parallel_for`].
     pub fn parallel_chunks<T: Send, R: Outcome>(
         &self,
         data: &mut [T],
@@ -135,8 +147,13 @@ impl Pool {
         })
     }
 
-    /// [`Pool::parallel_for`] as a job: the caller runs no shard, and only awaits. A panic is the
-    /// job's error.
+    /// [`Pool::parallel_for`] as a job: the caller runs no shard, and only awaits.
+    ///
+    /// # Errors
+    /// The job fails if a shard panics, or as [`Pool::spawn`]. A shard's own error is the job's result.
+    ///
+    /// # Cancel safety
+    /// As [`Job`]: a loop that has started runs to its end.
     pub fn parallel_for_async<R: Outcome + 'static>(
         &self,
         len: usize,
@@ -147,7 +164,7 @@ impl Pool {
         self.spawn(move || pool.parallel_for(len, grain, body))
     }
 
-    /// [`Pool::launch`] as a job; see [`Pool::parallel_for_async`].
+    /// [`Pool::launch`] as a job, with the errors and cancel safety of [`Pool::parallel_for_async`].
     pub fn launch_async<R: Outcome + 'static>(
         &self,
         tasks: usize,

@@ -20,7 +20,7 @@ fn pool(threads: usize) -> Pool {
 }
 
 fn stop(pool: &Pool) {
-    assert!(pool.shutdown_blocking(Duration::MAX));
+    assert!(pool.blocking_shutdown_timeout(Duration::MAX));
 }
 
 /// Counts visits to each item.

@@ -152,7 +152,7 @@ async fn shutdown_finishes_accepted_jobs_except_dropped_ones_and_refuses_later_o
     pool.spawn_detached(add(2)).unwrap();
     drop(pool.spawn(add(10)));
 
-    assert!(!pool.shutdown_blocking(Duration::ZERO));
+    assert!(!pool.blocking_shutdown_timeout(Duration::ZERO));
     assert_eq!(
         pool.spawn(add(100)).await.unwrap_err().to_string(),
         "the compute pool has shut down"
@@ -180,7 +180,7 @@ fn a_chain_that_schedules_itself_finishes_during_shutdown() {
             chain(inside, move || counted.fetch_add(1, SeqCst) + 1 < 1000);
         };
         pool.spawn_detached(first).unwrap();
-        assert!(!pool.shutdown_blocking(Duration::ZERO));
+        assert!(!pool.blocking_shutdown_timeout(Duration::ZERO));
         drop(open);
         stop(&pool);
         assert_eq!(links.load(SeqCst), 1000);
@@ -288,6 +288,9 @@ async fn a_worker_in_an_endless_chain_still_steals_from_one_that_waits() {
 async fn a_job_does_not_wait_for_its_own_pool_to_stop() {
     let pool = pool(1);
     let inside = pool.clone();
-    assert_eq!(pool.spawn(move || inside.shutdown_blocking(Duration::MAX)).await, Ok(false));
+    assert_eq!(
+        pool.spawn(move || inside.blocking_shutdown_timeout(Duration::MAX)).await,
+        Ok(false)
+    );
     pool.shutdown().await;
 }

@@ -49,7 +49,7 @@ fn no_policy_holds_up_shutdown() {
     let for_ever = SpinPolicy::default().usual(Duration::MAX);
     let pool = Pool::builder().threads(2).spin(for_ever).build().unwrap();
     let _guard = pool.low_latency();
-    _ = pool.shutdown_blocking(Duration::ZERO);
+    _ = pool.blocking_shutdown_timeout(Duration::ZERO);
     pool.set_spin(for_ever);
     stop(&pool);
 }

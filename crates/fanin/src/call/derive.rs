@@ -105,7 +105,8 @@ impl Call {
 
     fn derive(&self, inputs: InputList) -> Self {
         let layered = Some(self.terms_for_another(false));
-        let claim = Claim { layered, lease: self.claim.lease.clone(), node: self.claim.node };
+        let lease = fanin_pool::Proven::new(self.claim.lease.clone());
+        let claim = Claim { layered, lease, node: self.claim.node };
         Self { inputs, slot: None, claim }
     }
 

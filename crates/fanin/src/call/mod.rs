@@ -7,7 +7,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fanin_pool::Pool;
+use fanin_pool::{Pool, Proven};
 
 use self::derive::Layered;
 use crate::device::SlotShare;
@@ -32,7 +32,7 @@ pub struct Call {
 
 struct Claim {
     layered: Option<Box<Layered>>,
-    lease: Arc<Lease>,
+    lease: Proven<Arc<Lease>>,
     node: NodeId,
 }
 
@@ -51,7 +51,7 @@ impl Call {
     #[inline]
     pub(crate) fn new(lease: Arc<Lease>, node: NodeId, inputs: InputList) -> Self {
         lease.state().mailbox(node).call_made();
-        Self { inputs, slot: None, claim: Claim { layered: None, lease, node } }
+        Self { inputs, slot: None, claim: Claim { layered: None, lease: Proven::new(lease), node } }
     }
 
     pub(crate) fn lease(&self) -> &Lease {
@@ -197,12 +197,12 @@ impl Call {
 
     /// Marks the time until the result is dropped in the run's [traces](crate::trace), from any thread. It
     /// costs next to nothing if there are none.
-    pub fn trace(&self, name: &str) -> Span {
+    pub fn span(&self, name: &str) -> Span {
         Span::named(self, Phase::Custom, name)
     }
 
-    /// As [`Call::trace`], for a device's own copy, which then does not count as computing.
-    pub fn trace_copy(&self, name: &str) -> Span {
+    /// As [`Call::span`], for a device's own copy, which then does not count as computing.
+    pub fn copy_span(&self, name: &str) -> Span {
         Span::named(self, Phase::Copy, name)
     }
 

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use super::{Attached, Health, Reservation, Workers};
 use crate::engine::{Loaded, Loader};
 use crate::graph::{Node, Origin};
-use crate::{Data, Graph, Limits, Plan, Result};
+use crate::{Data, Error, ErrorKind, Graph, Limits, Plan, Result};
 
 /// Where a program is being loaded, and what the executor offers its device.
 pub struct LoadContext<'a> {
@@ -102,8 +102,10 @@ impl<'a> LoadContext<'a> {
     ///
     /// # Errors
     /// If the OS refuses a thread.
-    pub fn workers(&self) -> std::io::Result<Workers> {
-        self.device.workers()
+    pub fn workers(&self) -> Result<Workers> {
+        let workers = self.device.workers();
+        workers
+            .map_err(|cause| Error::caused_by(ErrorKind::LoadFailed, "cannot start threads", cause))
     }
 }
 

@@ -71,6 +71,13 @@ pub trait Device: Send + Sync + 'static {
     /// Prepares one node's program. The kernel is dropped when its plan is unloaded.
     ///
     /// This runs on a Tokio worker, so move file reads and compilation off it.
+    ///
+    /// # Errors
+    /// If the device cannot run the program. The graph's load then fails with
+    /// [`LoadFailed`](crate::ErrorKind::LoadFailed), or the kind of an [`Error`](crate::Error) inside.
+    ///
+    /// # Cancel safety
+    /// The future is dropped if the graph's load is, and must leave nothing loaded.
     async fn load(
         &self,
         program: &Program,
@@ -86,31 +93,40 @@ pub trait Device: Send + Sync + 'static {
 
     /// Called by [`Executor::shutdown`](crate::Executor::shutdown), once the last call has ended and
     /// the last kernel is dropped. An executor that is only dropped does not call it.
+    ///
+    /// # Cancel safety
+    /// The future is dropped if the shutdown is given up, and a later shutdown calls this again.
     async fn stop(&self) {}
 }
 
-#[async_trait]
-impl<D: Device + ?Sized> Device for Arc<D> {
-    fn info(&self) -> DeviceInfo {
-        (**self).info()
-    }
+macro_rules! forward_through {
+    ($($pointer:ident),*) => {$(
+        #[async_trait]
+        impl<D: Device + ?Sized> Device for $pointer<D> {
+            fn info(&self) -> DeviceInfo {
+                (**self).info()
+            }
 
-    async fn load(
-        &self,
-        program: &Program,
-        context: &LoadContext<'_>,
-    ) -> anyhow::Result<Arc<dyn Kernel>> {
-        (**self).load(program, context).await
-    }
+            async fn load(
+                &self,
+                program: &Program,
+                context: &LoadContext<'_>,
+            ) -> anyhow::Result<Arc<dyn Kernel>> {
+                (**self).load(program, context).await
+            }
 
-    fn alloc_host(&self, dtype: DType, shape: &[usize]) -> Option<TensorMut> {
-        (**self).alloc_host(dtype, shape)
-    }
+            fn alloc_host(&self, dtype: DType, shape: &[usize]) -> Option<TensorMut> {
+                (**self).alloc_host(dtype, shape)
+            }
 
-    async fn stop(&self) {
-        (**self).stop().await;
-    }
+            async fn stop(&self) {
+                (**self).stop().await;
+            }
+        }
+    )*};
 }
+
+forward_through!(Arc, Box);
 
 /// A loaded program, called by many runs at once.
 #[async_trait]
@@ -119,6 +135,10 @@ pub trait Kernel: Send + Sync + 'static {
     fn info(&self) -> &KernelInfo;
 
     /// Does the node's work for one run. This is polled on a Tokio worker and must not block.
+    ///
+    /// # Errors
+    /// An error or a panic fails the run, unless a layer repeats the call. Its kind is
+    /// [`KernelFailed`](crate::ErrorKind::KernelFailed), or that of an [`Error`](crate::Error) inside.
     ///
     /// # Cancel safety
     /// The future is dropped when its run is cancelled. Work that goes on without it, on a thread

@@ -34,7 +34,8 @@ impl Workers {
     /// Moves `call` to a thread and runs `work` there, unless the run is cancelled first.
     ///
     /// # Errors
-    /// What `work` returns, or an [`Error`] if it panics.
+    /// What `work` returns, or an [`Error`] if it panics, its run is cancelled before it starts, or the
+    /// threads have stopped.
     ///
     /// # Cancel safety
     /// If the future is dropped, work that has started runs to its end. Until then it keeps its

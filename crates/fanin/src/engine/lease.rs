@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use fanin_pool::CarriedSpan;
+use fanin_pool::{CarriedSpan, Proven};
 use futures::future::{select, select_all};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -31,7 +31,7 @@ type Answer = oneshot::Sender<Result<Outputs>>;
 /// A run's hold on an execution state. Dropping it ends the run (invariant 1).
 pub(crate) struct Lease {
     pub(crate) id: RunId,
-    pub(crate) plan: Arc<Loaded>,
+    pub(crate) plan: Proven<Arc<Loaded>>,
     pub(crate) deadline: Option<Instant>,
     pub(crate) priority: Priority,
     pub(crate) context: Vec<Data>,
@@ -121,7 +121,7 @@ impl Lease {
         });
         Self {
             id: terms.id,
-            plan,
+            plan: Proven::new(plan),
             deadline: terms.deadline,
             priority: terms.priority,
             context: terms.context,

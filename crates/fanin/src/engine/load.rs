@@ -4,6 +4,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 
+use fanin_pool::Proven;
 use futures::FutureExt;
 use smallvec::SmallVec;
 use tokio_util::task::TaskTracker;
@@ -64,7 +65,7 @@ pub(crate) struct Loaded {
     /// Each value's name and type, as narrow as its kernel's signature makes it.
     pub(crate) ports: Vec<Port>,
     pub(super) schedules: Schedules,
-    pub(crate) executor: Arc<Shared>,
+    pub(crate) executor: Proven<Arc<Shared>>,
     /// For each node, where it is loaded.
     pub(super) desks: Vec<Vec<Arc<Desk>>>,
     /// Whether its calls are timed.
@@ -121,7 +122,7 @@ impl Loaded {
 
     /// The graph's outputs, under their own names.
     pub(crate) fn outputs(&self) -> Vec<Port> {
-        let outputs = self.graph.outputs().zip(self.graph.output_ids());
+        let outputs = self.graph.output_names().zip(self.graph.output_ids());
         outputs
             .map(|(name, value)| Port { name: name.into(), ..self.ports[value].clone() })
             .collect()
@@ -212,7 +213,7 @@ impl Loader<'_> {
             users: users(graph, devices.iter().map(|found| &found.all)),
             wiring,
             ports,
-            executor: executor.clone(),
+            executor: Proven::new(executor.clone()),
             desks,
             is_measured,
             inner_plans,

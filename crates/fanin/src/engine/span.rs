@@ -12,7 +12,7 @@ use crate::metrics::NodeMeter;
 use crate::trace::{Event, Phase, Trace};
 use crate::{Call, ErrorKind};
 
-/// An event that ends when this is dropped, on any thread. From [`Call::trace`].
+/// An event that ends when this is dropped, on any thread. From [`Call::span`].
 #[derive(Default)]
 #[must_use = "the event ends when this is dropped"]
 pub struct Span(Option<Box<Open>>);

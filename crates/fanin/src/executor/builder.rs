@@ -232,7 +232,7 @@ impl ExecutorBuilder {
             periods: Arc::default(),
             meters: self.measures.then(Default::default),
             tracker: Default::default(),
-            plans: Default::default(),
+            plans: fanin_pool::Proven::new(Default::default()),
         })))
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use fanin_pool::Pool;
+use fanin_pool::{Pool, Proven};
 use fanin_tensor::BufferPool;
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -48,7 +48,7 @@ pub(crate) struct Shared {
     pub(crate) meters: Option<metrics::Registry>,
     /// Counts loads in progress, and plans until their tasks are joined and their kernels dropped.
     pub(crate) tracker: TaskTracker,
-    plans: Mutex<Plans>,
+    plans: Proven<Mutex<Plans>>,
 }
 
 impl Shared {
@@ -105,8 +105,8 @@ impl Executor {
     /// Loads each node of `graph` on its device, and checks the wiring against the kernels.
     ///
     /// # Errors
-    /// If a device is unknown, refuses a program or has no room for it, the wiring does not fit a kernel's signature,
-    /// or the executor is shutting down. Nothing stays loaded.
+    /// If a device is unknown, refuses a program or has no room for it, the wiring does not fit a
+    /// kernel's signature, a layer refuses its node, or the executor is shutting down. Nothing stays loaded.
     ///
     /// # Cancel safety
     /// Dropping the future drops the kernels that were loaded so far.
@@ -123,16 +123,6 @@ impl Executor {
     /// As [`Executor::load`].
     pub async fn load_with(&self, graph: &Graph, limits: Limits) -> Result<Plan> {
         Plan::load(&self.0, graph, limits, &[]).await
-    }
-
-    /// Refuses new runs of `plan`, waits for all work of its accepted runs, joins its tasks and
-    /// drops its kernels. Constants and closures belong to the graph, and go when it and the plan
-    /// are dropped. Awaiting this inside one of the plan's runs never returns.
-    ///
-    /// # Cancel safety
-    /// From its first poll the plan stays closed, and finishes unloading by itself.
-    pub async fn unload(&self, plan: &Plan) {
-        plan.unload().await;
     }
 
     /// Refuses new runs and loads, lets accepted runs finish, and waits for all work on devices,
@@ -157,6 +147,9 @@ impl Executor {
 
     /// As [`Executor::shutdown`], once the application's `token` is cancelled. Spawn or join the
     /// future beside the rest of the application.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect before the token is cancelled. Then as [`Executor::shutdown`].
     pub fn shutdown_on(&self, token: CancellationToken) -> impl Future<Output = ()> + use<> {
         let executor = self.clone();
         async move {
@@ -190,12 +183,14 @@ impl Executor {
             return Err(stuck);
         }
         // All are closed before any is waited for.
-        let running: Vec<_> =
-            self.started_pools().filter(|pool| !pool.shutdown_blocking(Duration::ZERO)).collect();
+        let running: Vec<_> = self
+            .started_pools()
+            .filter(|pool| !pool.blocking_shutdown_timeout(Duration::ZERO))
+            .collect();
         for pool in running {
             // Not under a Tokio timer, which a paused clock would jump to while the threads exit.
             let (pool, left) = (pool.clone(), limit.saturating_sub(start.elapsed()));
-            if !tokio::task::spawn_blocking(move || pool.shutdown_blocking(left))
+            if !tokio::task::spawn_blocking(move || pool.blocking_shutdown_timeout(left))
                 .await
                 .unwrap_or(false)
             {
@@ -205,7 +200,7 @@ impl Executor {
         Ok(())
     }
 
-    /// Cancels every run and sequence, queued ones too. Later runs are not affected.
+    /// Cancels every run and sequence of every plan, queued ones too. Later runs are not affected.
     pub fn cancel_runs(&self) {
         let runs = self.runs();
         let error = Error::new(ErrorKind::Cancelled, "the executor cancelled the run");

@@ -12,7 +12,7 @@ use crate::error::listing;
 use crate::{BufferStats, Error, RunId};
 
 /// A snapshot from [`Executor::gauges`](crate::Executor::gauges).
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Gauges {
     /// Admitted runs and sequences whose work has not ended, with nested and failed ones.
@@ -67,7 +67,7 @@ pub struct DeviceStatus {
     /// Calls that wait for it or are in it.
     pub outstanding: usize,
     /// How many calls have ever reached it.
-    pub calls: u64,
+    pub total_calls: u64,
     /// Bytes that its loaded programs have reserved.
     pub memory_used: u64,
     /// Bytes that it has for them, if it says.
@@ -80,7 +80,7 @@ impl DeviceStatus {
             name: device.name.to_string(),
             fault: device.health.fault(),
             outstanding: device.outstanding(),
-            calls: device.calls(),
+            total_calls: device.calls(),
             memory_used: device.memory_used(),
             memory_limit: device.memory_limit,
         }
@@ -116,8 +116,8 @@ impl Stuck {
     }
 
     /// The devices that had been told to stop, and had not.
-    pub fn devices(&self) -> &[String] {
-        &self.devices
+    pub fn devices(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.devices.iter().map(String::as_str)
     }
 
     /// The runs whose work had not ended, those inside a kernel first. There are none if what is
@@ -132,11 +132,7 @@ impl fmt::Display for Stuck {
         const SHOWN: usize = 4;
         write!(f, "shutdown gave up after {:?}", self.limit)?;
         if !self.devices.is_empty() {
-            return write!(
-                f,
-                ": still stopping {}",
-                listing(self.devices.iter().map(String::as_str))
-            );
+            return write!(f, ": still stopping {}", listing(self.devices()));
         }
         if self.runs.is_empty() {
             return f

@@ -14,9 +14,10 @@ use crate::{Call, Data, Error, Port, Program, Reply, Result, Spec, Type};
 
 /// Builds a [`Graph`]. Mistakes are kept until [`GraphBuilder::build`], which reports the first.
 ///
-/// Every value has a name that requests can use. A node's only output is named after the node, and
-/// its other outputs `node.output`.
+/// Every value has a name that requests can use. A node's [`output`](NodeBuilder::output) is named
+/// after the node, and each of its [`outputs`](NodeBuilder::outputs) `node.output`.
 #[derive(Debug)]
+#[must_use]
 pub struct GraphBuilder {
     nodes: Vec<Node>,
     values: Vec<ValueInfo>,
@@ -98,6 +99,7 @@ impl GraphBuilder {
     ///     Ok(format!("{greeting}, {}", call.context::<User>()?.0))
     /// });
     /// ```
+    #[must_use = "a node that nothing needs never runs"]
     pub fn task<I, F, Fut, T>(
         &mut self,
         name: impl Into<Arc<str>>,
@@ -122,6 +124,7 @@ impl GraphBuilder {
     /// Adds a blocking closure with typed [`Inputs`] and one output. See [`Program::blocking`].
     ///
     /// To return a tensor, return a [`Tensor`](crate::Tensor): `freeze` a `TensorMut` first.
+    #[must_use = "a node that nothing needs never runs"]
     pub fn blocking<I, F, T>(
         &mut self,
         name: impl Into<Arc<str>>,
@@ -143,6 +146,7 @@ impl GraphBuilder {
 
     /// Merges branches: waits for all of `values`, and is the first of them that is not absent. It
     /// copies nothing, and is absent if they all are. With a constant last, it gives a default.
+    #[must_use = "a node that nothing needs never runs"]
     pub fn first_present<T: Send + Sync + 'static>(
         &mut self,
         name: impl Into<Arc<str>>,
@@ -183,8 +187,8 @@ impl GraphBuilder {
     /// Finishes the graph.
     ///
     /// # Errors
-    /// [`InvalidGraph`](crate::ErrorKind::InvalidGraph) for an empty or repeated name, or a value
-    /// from another graph.
+    /// [`InvalidGraph`](crate::ErrorKind::InvalidGraph) for the first mistake: an empty or repeated name,
+    /// a value from another graph, or options of a node that are out of range or do not go together.
     pub fn build(self) -> Result<Graph> {
         let Self { nodes, values, names, mistake, .. } = self;
         mistake.map_or_else(

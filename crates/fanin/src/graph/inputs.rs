@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+
 use super::{Condition, NodeBuilder, Value};
 use crate::{Call, Data, Result};
 
@@ -39,9 +41,9 @@ pub trait Inputs: Sized + Send + Sync + 'static {
     /// Sets any other option of the node, such as `.with(|node| node.retry(Retry::new(3)))`.
     fn with(
         self,
-        options: impl Fn(NodeBuilder<'_>) -> NodeBuilder<'_> + Send + Sync + 'static,
+        options: impl FnOnce(NodeBuilder<'_>) -> NodeBuilder<'_> + Send + Sync + 'static,
     ) -> With<Self> {
-        With { inputs: self, options: Box::new(options) }
+        With { inputs: self, options: Mutex::new(Some(Box::new(options))) }
     }
 
     #[doc(hidden)]
@@ -83,6 +85,7 @@ impl<T: Clone + Send + Sync + 'static> Inputs for Value<T> {
 
 /// A value that a closure receives as an `Arc<T>`. Made by [`Value::shared`].
 #[derive(Debug)]
+#[must_use]
 pub struct Shared<T>(pub(super) Value<T>);
 
 impl<T: Send + Sync + 'static> Inputs for Shared<T> {
@@ -99,6 +102,7 @@ impl<T: Send + Sync + 'static> Inputs for Shared<T> {
 
 /// A value that a closure receives as an `Option<T>`. Made by [`Value::optional`].
 #[derive(Debug)]
+#[must_use]
 pub struct Optional<T>(pub(super) Value<T>);
 
 impl<T: Clone + Send + Sync + 'static> Inputs for Optional<T> {
@@ -118,16 +122,21 @@ impl<T: Clone + Send + Sync + 'static> Inputs for Optional<T> {
 }
 
 /// Inputs with options for their node. Made by [`Inputs::with`].
+#[must_use]
 pub struct With<I> {
     inputs: I,
-    options: Box<dyn Fn(NodeBuilder<'_>) -> NodeBuilder<'_> + Send + Sync>,
+    /// Taken when the node is wired.
+    options: Mutex<Option<Box<Options>>>,
 }
+
+type Options = dyn FnOnce(NodeBuilder<'_>) -> NodeBuilder<'_> + Send + Sync;
 
 impl<I: Inputs> Inputs for With<I> {
     type Args = I::Args;
 
     fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
-        (self.options)(self.inputs.wire(node))
+        let options = self.options.lock().take();
+        options.into_iter().fold(self.inputs.wire(node), NodeBuilder::with_options)
     }
 
     fn take(&self, cursor: &mut Cursor<'_>) -> Result<I::Args> {
@@ -143,6 +152,7 @@ impl<I: fmt::Debug> fmt::Debug for With<I> {
 
 /// Inputs with a dependency for order alone. Made by [`Inputs::after`].
 #[derive(Debug)]
+#[must_use]
 pub struct After<I> {
     inputs: I,
     value: Value<()>,

@@ -128,7 +128,7 @@ impl Graph {
     }
 
     /// The names of the outputs that a run returns by default, in the order declared.
-    pub fn outputs(&self) -> impl ExactSizeIterator<Item = &str> {
+    pub fn output_names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.0.names.outputs.iter().map(|(name, _)| &**name)
     }
 

@@ -1,10 +1,11 @@
+use std::any::TypeId;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Condition, GraphBuilder, Node, NodeInput, NodeOutputs, Origin, Value, ValueId};
 use crate::error::error;
 use crate::layer::{Layer, Layers};
-use crate::{Batching, Port, Program, Retry, Tensor, Type};
+use crate::{Batching, Port, Program, Retry, Tensor, TensorMut, Type};
 
 /// A node under construction, from [`GraphBuilder::node`].
 #[derive(Debug)]
@@ -163,6 +164,9 @@ impl<'a> NodeBuilder<'a> {
 
     /// Adds the node, whose kernel returns one `T`.
     pub fn output_value<T: Send + Sync + 'static>(mut self) -> Value<T> {
+        if TypeId::of::<T>() == TypeId::of::<TensorMut>() {
+            self.note("it returns a `TensorMut`: `freeze` it to return a tensor");
+        }
         let value = self.add_value(self.name.clone());
         self.finish(NodeOutputs::Only(value.id));
         value
@@ -204,6 +208,16 @@ impl<'a> NodeBuilder<'a> {
         let value = self.add_value(self.name.clone());
         self.finish(NodeOutputs::Done(value.id));
         value
+    }
+
+    /// Applies the options of a typed closure, which reads exactly the inputs that it was given.
+    pub(super) fn with_options(self, options: impl FnOnce(Self) -> Self) -> Self {
+        let wired = self.inputs.len();
+        let mut node = options(self);
+        if node.inputs.len() != wired {
+            node.note("`with` cannot add an input: put it among the closure's inputs");
+        }
+        node
     }
 
     fn require<T>(mut self, condition: Value<T>, expected: bool) -> Self {

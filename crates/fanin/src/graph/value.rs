@@ -1,4 +1,5 @@
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 
 use super::{Optional, Shared, ValueId};
@@ -48,6 +49,20 @@ impl<T> Clone for Value<T> {
 }
 
 impl<T> Copy for Value<T> {}
+
+impl<T> PartialEq for Value<T> {
+    fn eq(&self, other: &Self) -> bool {
+        (self.graph, self.id) == (other.graph, other.id)
+    }
+}
+
+impl<T> Eq for Value<T> {}
+
+impl<T> Hash for Value<T> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.graph, self.id).hash(state);
+    }
+}
 
 impl<T> fmt::Debug for Value<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -61,6 +61,12 @@ pub trait Layer: Send + Sync + 'static {
     fn wrap(&self, inner: Arc<dyn Kernel>, site: &Site) -> anyhow::Result<Arc<dyn Kernel>>;
 }
 
+impl<L: Layer + ?Sized> Layer for Box<L> {
+    fn wrap(&self, inner: Arc<dyn Kernel>, site: &Site) -> anyhow::Result<Arc<dyn Kernel>> {
+        (**self).wrap(inner, site)
+    }
+}
+
 /// A node's layers, outermost first.
 #[derive(Default)]
 pub(crate) struct Layers {

@@ -37,7 +37,7 @@ impl Retry {
     }
 
     /// Repeats the errors that `is_safe` accepts, in place of the transient ones.
-    pub fn when(self, is_safe: impl Fn(&Error) -> bool + Send + Sync + 'static) -> Self {
+    pub fn only_if(self, is_safe: impl Fn(&Error) -> bool + Send + Sync + 'static) -> Self {
         Self { is_safe: Arc::new(is_safe), ..self }
     }
 

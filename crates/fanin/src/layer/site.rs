@@ -29,6 +29,7 @@ pub struct SiteInput {
 
 /// Room for one call on one of a node's devices, from [`Site::reserve`]. Give it to a call with
 /// [`Call::with_slot`], or drop it to free it.
+#[must_use = "dropping it frees the slot"]
 pub struct ReservedSlot(pub(crate) Choice);
 
 impl Site {

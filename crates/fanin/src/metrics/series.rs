@@ -55,12 +55,8 @@ pub(super) enum Figure<'a> {
     Histogram(&'a Histogram),
 }
 
-/// `ok`, or the kind in snake case.
 pub(super) fn outcome(error: Option<ErrorKind>) -> String {
-    let camel = error.map_or("Ok".into(), |kind| format!("{kind:?}"));
-    let words =
-        camel.chars().flat_map(|it| it.is_uppercase().then_some('_').into_iter().chain([it]));
-    words.skip(1).collect::<String>().to_lowercase()
+    error.map_or("ok".into(), |kind| kind.to_string())
 }
 
 impl Metrics {
@@ -93,7 +89,7 @@ impl Metrics {
         for device in &self.devices {
             let labels = [("device", &*device.name)];
             visit(&OUTSTANDING, &labels, device.outstanding as u64);
-            visit(&CALLS, &labels, device.calls);
+            visit(&CALLS, &labels, device.total_calls);
             visit(&MEMORY, &labels, device.memory_used);
             device.memory_limit.into_iter().for_each(|limit| visit(&MEMORY_LIMIT, &labels, limit));
             visit(&HEALTHY, &labels, device.fault.is_none().into());

@@ -32,8 +32,8 @@ pub struct Outline {
     pub nodes: Vec<NodeOutline>,
     /// Its outputs, under their own names.
     pub outputs: Vec<Port>,
-    /// For each output, the name of its value.
-    returned: Vec<String>,
+    /// For each of `outputs`, the name of its value.
+    pub returned: Vec<String>,
 }
 
 /// One node of an [`Outline`]. Values go by their names.
@@ -84,7 +84,7 @@ impl Outline {
             }
         };
         let constants = graph.values().iter().filter(|it| matches!(it.origin, Origin::Constant(_)));
-        let outputs = graph.outputs().zip(graph.output_ids());
+        let outputs = graph.output_names().zip(graph.output_ids());
         Self {
             name: graph.name().into(),
             inputs: graph.inputs().cloned().collect(),

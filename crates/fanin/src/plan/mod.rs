@@ -6,6 +6,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
+use fanin_pool::Proven;
 use futures::Stream;
 use parking_lot::Mutex;
 
@@ -16,8 +17,8 @@ use crate::error::error;
 use crate::graph::Key;
 use crate::outline::Outline;
 use crate::{
-    Executor, Graph, IntoRequest, Port, Request, Result, Run, Runs, Sequence, Spec, Tensor,
-    TensorMut,
+    Error, ErrorKind, Executor, Graph, IntoRequest, Port, Request, Result, Run, Runs, Sequence,
+    Spec, Tensor, TensorMut,
 };
 
 /// A graph that is loaded on its devices and ready to run. Cheap to clone.
@@ -25,7 +26,7 @@ use crate::{
 /// A plan keeps its executor alive. When the last clone is dropped, runs in flight go on, and then
 /// the plan's tasks end and its kernels are dropped.
 #[derive(Clone)]
-pub struct Plan(Arc<Versions>);
+pub struct Plan(Arc<Proven<Versions>>);
 
 struct Versions {
     current: ArcSwap<Loaded>,
@@ -76,6 +77,9 @@ impl Plan {
     /// }
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Errors
+    /// If `in_flight` is zero, the only item is [`InvalidOptions`](ErrorKind::InvalidOptions).
     pub fn stream<S: Stream<Item: IntoRequest>>(&self, requests: S, in_flight: usize) -> Runs<S> {
         Runs::new(self.clone(), requests, in_flight)
     }
@@ -95,7 +99,7 @@ impl Plan {
     /// [supplies memory](crate::Device::alloc_host), and otherwise from the executor's pool.
     ///
     /// # Errors
-    /// If the graph has no such tensor, its element type is not declared, or `shape` is too large.
+    /// If the graph has no such tensor, its element type is not declared, or there is no memory for `shape`.
     pub fn alloc(&self, key: impl Key<Tensor>, shape: impl AsRef<[usize]>) -> Result<TensorMut> {
         let plan = self.current();
         let value = plan.names.resolve(&key.selector(), || "the buffer's key".into())?;
@@ -104,7 +108,9 @@ impl Plan {
         let dtype = dtype
             .ok_or_else(|| error!(InvalidInput, "{name:?} has no element type: it is {ty}"))?;
         let buffer = plan.alloc(Some(value), dtype, shape.as_ref());
-        buffer.map_err(|cause| error!(InvalidInput, "a buffer for {name:?}: {cause}"))
+        buffer.map_err(|cause| {
+            Error::caused_by(ErrorKind::of_tensor(&cause), format!("a buffer for {name:?}"), cause)
+        })
     }
 
     /// Whether the plan can serve a run, for a readiness probe.

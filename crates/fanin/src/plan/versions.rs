@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use arc_swap::ArcSwap;
+use fanin_pool::Proven;
 use futures::FutureExt;
-use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio_util::task::TaskTracker;
 
@@ -27,11 +27,11 @@ impl Plan {
     ) -> Result<Self> {
         let family = Family::new(executor, limits.for_plan(executor.limits)?, outer);
         let loaded = executor.load(graph, &Arc::new(family), None).await?;
-        Ok(Self(Arc::new(Versions {
+        Ok(Self(Arc::new(Proven::new(Versions {
             open: Mutex::new(Some(vec![Arc::downgrade(&loaded)])),
             current: ArcSwap::new(loaded),
             replacing: Default::default(),
-        })))
+        }))))
     }
 
     /// Loads `graph`, and then gives it all new runs of this plan and its clones. Runs and sequences
@@ -43,7 +43,8 @@ impl Plan {
     ///
     /// # Errors
     /// As [`Executor::load`](crate::Executor::load), or if `graph` would break callers: it lacks an
-    /// input or output, changes the type of one, narrows an input, or needs another. The old version stays.
+    /// input or output, gives one a type that admits none of its old values, narrows an input, or needs
+    /// another. The old version stays.
     ///
     /// # Cancel safety
     /// If the future is dropped, the old version stays.
@@ -61,7 +62,7 @@ impl Plan {
         self.0.current.store(new);
         // The old pool stays open for a run that has just chosen it, and goes with its last run.
         let tracker = old.states.tracker().clone();
-        Ok(Retired(async move { tracker.wait().await }.boxed()))
+        Ok(Retired(Box::pin(async move { tracker.wait().await })))
     }
 
     /// 1 when loaded, and one more with each [`Plan::replace`].
@@ -69,7 +70,13 @@ impl Plan {
         self.current().version
     }
 
-    pub(crate) async fn unload(&self) {
+    /// Refuses new runs, waits for all work of the accepted ones, joins the plan's tasks and drops its
+    /// kernels. Constants and closures belong to the graph, and go when it and the plan are dropped.
+    /// Awaiting this inside one of the plan's runs never returns.
+    ///
+    /// # Cancel safety
+    /// From its first poll the plan stays closed, and finishes unloading by itself.
+    pub async fn unload(&self) {
         let versions = self.0.open.lock().take();
         for version in versions.iter().flatten().filter_map(|version| version.upgrade()) {
             version.states.close(Closed::Unloaded);
@@ -119,7 +126,7 @@ fn narrows(new: &Port, old: &Type) -> bool {
 
 /// A version that [`Plan::replace`] has taken out of service. Await it to know that its last run has
 /// ended and its kernels are dropped, which happens either way.
-pub struct Retired(BoxFuture<'static, ()>);
+pub struct Retired(Pin<Box<dyn Future<Output = ()> + Send + Sync>>);
 
 impl Future for Retired {
     type Output = ();

@@ -108,7 +108,7 @@ impl Consumer {
     ///
     /// # Cancel safety
     /// Dropping the future has no effect.
-    pub async fn peek_shapes(&self) -> Result<Option<Vec<Spec>>> {
+    pub async fn peek_specs(&self) -> Result<Option<Vec<Spec>>> {
         self.channel.wait(Want::Change, State::peek).await
     }
 
@@ -119,7 +119,8 @@ impl Consumer {
     }
 
     /// A request for each batch, with its tensors as the inputs of the same names. Give it to
-    /// [`Plan::stream`](crate::Plan::stream) for results in the queue's order.
+    /// [`Plan::stream`](crate::Plan::stream) for results in the queue's order. Its errors and cancel
+    /// safety are those of [`Consumer::recv`].
     pub fn into_requests(self) -> impl Stream<Item = Result<Request>> + Send + Unpin + 'static {
         let ports = self.channel.options.tensors.clone();
         self.map_ok(move |batch| {
@@ -219,6 +220,7 @@ impl fmt::Debug for Consumer {
 }
 
 /// A batch that still counts as queued, from [`Consumer::front`]. Dropping it puts the batch back.
+#[must_use = "dropping it puts the batch back"]
 pub struct Front<'a> {
     channel: &'a Channel,
     /// `None` only once it is popped.

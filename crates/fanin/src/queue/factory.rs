@@ -19,9 +19,20 @@ pub trait QueueFactory: Send + Sync + 'static {
     /// If the device cannot stage such batches, or has no room for them.
     fn create(&self, options: &QueueOptions) -> anyhow::Result<Option<Box<dyn Uploader>>>;
 
-    /// Called by [`QueueManager::shutdown`](super::QueueManager::shutdown), after the last upload of
-    /// the manager's queues.
-    async fn shutdown(&self) {}
+    /// Called by [`QueueManager::shutdown_timeout`](super::QueueManager::shutdown_timeout), after the last upload of
+    /// the manager's queues. It is called once, and not by a manager that is only dropped.
+    async fn stop(&self) {}
+}
+
+#[async_trait]
+impl<F: QueueFactory + ?Sized> QueueFactory for Box<F> {
+    fn create(&self, options: &QueueOptions) -> anyhow::Result<Option<Box<dyn Uploader>>> {
+        (**self).create(options)
+    }
+
+    async fn stop(&self) {
+        (**self).stop().await;
+    }
 }
 
 /// Moves one queue's batches to a device. It is dropped with the queue's last handle, producer or
@@ -35,9 +46,7 @@ pub trait Uploader: Send + Sync + 'static {
 }
 
 /// The factory that every manager has, as `"host"`. Consumers get the producer's own buffers.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct HostFactory;
+pub(super) struct HostFactory;
 
 impl QueueFactory for HostFactory {
     fn create(&self, _: &QueueOptions) -> anyhow::Result<Option<Box<dyn Uploader>>> {

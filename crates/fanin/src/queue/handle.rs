@@ -3,9 +3,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::channel::{Channel, Link};
+use super::factory::HostFactory;
 use super::options::HOST;
 use super::state::State;
-use super::{Consumer, HostFactory, Producer, QueueFactory, QueueOptions, Unanswered};
+use super::{Consumer, Producer, QueueFactory, QueueOptions, Unanswered};
 use crate::error::error;
 use crate::{Error, ErrorKind, Result};
 
@@ -126,9 +127,14 @@ impl Queue {
         forgotten.map(drop)
     }
 
-    /// Refuses further batches, wakes everyone, and waits at most `limit` for every open producer to
-    /// answer by being dropped. Consumers get what was accepted, and then
+    /// Refuses further batches, and wakes everyone. Consumers get what was accepted, and then
     /// [`QueueClosed`](ErrorKind::QueueClosed) unless the producers had all finished before.
+    pub fn close(&self) {
+        self.channel().close();
+    }
+
+    /// [Closes](Queue::close) the queue, and waits at most `limit` for every open producer to answer by
+    /// being dropped.
     ///
     /// # Errors
     /// The producers that are still open at the limit.
@@ -138,8 +144,8 @@ impl Queue {
     ///
     /// # Cancel safety
     /// From its first poll the queue stays closed. Call it again to go on waiting.
-    pub async fn close(&self, limit: Duration) -> Result<(), Unanswered> {
-        self.channel().close();
+    pub async fn close_timeout(&self, limit: Duration) -> Result<(), Unanswered> {
+        self.close();
         _ = tokio::time::timeout(limit, self.channel().until(|state| state.producers.is_empty()))
             .await;
         Unanswered::check(limit, [self], Vec::new())

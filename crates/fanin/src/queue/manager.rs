@@ -8,8 +8,9 @@ use futures::future::{BoxFuture, Shared, join, join_all};
 use parking_lot::Mutex;
 
 use super::channel::Channel;
+use super::factory::HostFactory;
 use super::options::HOST;
-use super::{HostFactory, Queue, QueueFactory, QueueOptions, Unanswered};
+use super::{Queue, QueueFactory, QueueOptions, Unanswered};
 use crate::error::{error, listing};
 use crate::{Error, Result};
 
@@ -37,10 +38,7 @@ impl Registered {
     fn new(factory: impl QueueFactory) -> Arc<Self> {
         let factory = Arc::new(factory);
         let stopped = factory.clone();
-        Arc::new(Self {
-            factory,
-            stopping: async move { stopped.shutdown().await }.boxed().shared(),
-        })
+        Arc::new(Self { factory, stopping: async move { stopped.stop().await }.boxed().shared() })
     }
 }
 
@@ -99,7 +97,7 @@ impl QueueManager {
         Ok(())
     }
 
-    /// Forgets the factory of `device`, without shutting it down. Its queues go on.
+    /// Forgets the factory of `device`, without stopping it. Its queues go on.
     ///
     /// # Errors
     /// [`UnknownDevice`](crate::ErrorKind::UnknownDevice) if it has none.
@@ -172,18 +170,18 @@ impl QueueManager {
         let mut registry = self.0.lock();
         let queue = registry.queues.remove(name).ok_or_else(|| registry.unknown_queue(name))?;
         drop(registry);
-        queue.channel().close();
+        queue.close();
         Ok(queue)
     }
 
     /// As [`QueueManager::remove`], for every queue.
     pub fn remove_all(&self) -> Vec<Queue> {
         let queues = std::mem::take(&mut self.0.lock().queues);
-        queues.into_values().inspect(|queue| queue.channel().close()).collect()
+        queues.into_values().inspect(Queue::close).collect()
     }
 
     /// Refuses new queues and [closes](Queue::close) every queue. Under the one `limit` it waits for
-    /// their producers, and shuts each factory down after its last upload. Then it removes the queues.
+    /// their producers, and stops each factory after its last upload. Then it removes the queues.
     ///
     /// # Errors
     /// Who had not answered at the limit. The queues then stay, and a later call goes on waiting.
@@ -193,14 +191,14 @@ impl QueueManager {
     ///
     /// # Cancel safety
     /// From its first poll everything stays closed. Call it again to go on waiting.
-    pub async fn shutdown(&self, limit: Duration) -> Result<(), Unanswered> {
+    pub async fn shutdown_timeout(&self, limit: Duration) -> Result<(), Unanswered> {
         let (factories, staged) = {
             let mut registry = self.0.lock();
             registry.is_shut_down = true;
             (registry.factories.clone(), registry.staged.clone())
         };
         let queues = &self.queues();
-        queues.iter().for_each(|queue| queue.channel().close());
+        queues.iter().for_each(Queue::close);
 
         let producers =
             queues.iter().map(|queue| queue.channel().until(|state| state.producers.is_empty()));
@@ -222,7 +220,7 @@ impl QueueManager {
         Ok(())
     }
 
-    /// Whether [`QueueManager::shutdown`] has begun.
+    /// Whether [`QueueManager::shutdown_timeout`] has begun.
     pub fn is_shut_down(&self) -> bool {
         self.0.lock().is_shut_down
     }

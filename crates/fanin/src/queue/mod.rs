@@ -33,7 +33,7 @@ mod unanswered;
 
 pub use batch::Batch;
 pub use consumer::{Consumer, Front};
-pub use factory::{HostFactory, QueueFactory, Upload, Uploader};
+pub use factory::{QueueFactory, Upload, Uploader};
 pub use handle::Queue;
 pub use manager::QueueManager;
 pub use options::QueueOptions;

@@ -302,7 +302,7 @@ impl fmt::Debug for Producer {
 }
 
 /// A batch that a queue refused, and why.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct PushError {
     error: Error,
     /// Always there. It is `None` only in the callers, once a batch is accepted.

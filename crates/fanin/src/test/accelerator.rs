@@ -40,7 +40,7 @@ struct Board {
 
 #[derive(Debug, Default)]
 struct BoardState {
-    counts: AcceleratorCounts,
+    counts: AcceleratorStats,
     peers: Vec<MemorySpace>,
     /// The addresses of the host buffers that it has supplied.
     pinned: HashSet<usize>,
@@ -52,7 +52,7 @@ struct BoardState {
 /// What an [`Accelerator`] has done so far, and holds now.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct AcceleratorCounts {
+pub struct AcceleratorStats {
     /// Tensors copied from the host.
     pub uploads: usize,
     /// How many of the uploads were from host memory that it had supplied.
@@ -140,7 +140,7 @@ impl Accelerator {
     }
 
     /// What it has done so far.
-    pub fn counts(&self) -> AcceleratorCounts {
+    pub fn stats(&self) -> AcceleratorStats {
         self.board.state.lock().counts
     }
 
@@ -160,7 +160,7 @@ impl Accelerator {
         receiver.map(|received| received?)
     }
 
-    fn count(&self, count: impl FnOnce(&mut AcceleratorCounts)) -> anyhow::Result<()> {
+    fn count(&self, count: impl FnOnce(&mut AcceleratorStats)) -> anyhow::Result<()> {
         let mut state = self.board.state.lock();
         state.fault.as_ref().map_or(Ok(()), |fault| Err(anyhow!("{fault}")))?;
         count(&mut state.counts);
@@ -251,7 +251,7 @@ impl Kernel for Loaded {
     async fn call(&self, call: Call) -> anyhow::Result<Reply> {
         let compute = self.compute.clone();
         let work = move |device: &Accelerator| {
-            let copying = call.trace_copy("upload");
+            let copying = call.copy_span("upload");
             let inputs = (0..call.input_count()).map(|index| device.fetch(call.input(index)?));
             let inputs = inputs.collect::<anyhow::Result<Vec<_>>>()?;
             drop(copying);

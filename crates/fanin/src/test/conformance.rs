@@ -96,6 +96,9 @@ impl Conformance {
     ///
     /// # Errors
     /// The first check that fails, and how.
+    ///
+    /// # Panics
+    /// Inside a Tokio runtime.
     pub fn check(self) -> anyhow::Result<()> {
         ensure!(self.examples.len() >= 2, "the suite needs two examples, to tell runs apart");
         type Check = fn(&Trial<'_>) -> anyhow::Result<()>;
@@ -250,7 +253,7 @@ impl<'a> Trial<'a> {
             let second = self.executor.load(&self.plan.graph()).await?;
             let runs = (0..4).map(|example| Ok(second.run(self.request(example)?)));
             let runs = runs.collect::<anyhow::Result<Vec<_>>>()?;
-            self.executor.unload(&second).await;
+            second.unload().await;
             ensure!(used() == before, "unloading did not give its memory back");
             let answers = try_join_all(runs).await?;
             answers.iter().zip(0..).try_for_each(|(outputs, n)| self.compare(outputs, n))
@@ -283,7 +286,7 @@ impl<'a> Trial<'a> {
 
     /// Starts a few runs that write into buffers, and returns a little after the first is called.
     async fn start_calls(&self, round: usize) -> anyhow::Result<Vec<Run>> {
-        let calls = || self.executor.devices()[0].calls;
+        let calls = || self.executor.devices()[0].total_calls;
         let before = calls();
         let start =
             |example| Ok(self.plan.run(self.with_buffers(self.request(example)?, example)?));
@@ -345,7 +348,7 @@ impl<'a> Trial<'a> {
     }
 
     fn compare_tensor(&self, got: &Tensor, expected: &Tensor) -> anyhow::Result<()> {
-        let is_close = got.widened().zip(expected.widened()).is_some_and(|(got, expected)| {
+        let is_close = got.to_f64s().zip(expected.to_f64s()).is_some_and(|(got, expected)| {
             got.iter()
                 .zip(expected)
                 .all(|(got, expected)| (got - expected).abs() <= self.suite.tolerance)

@@ -18,6 +18,9 @@ impl Gate {
     }
 
     /// Arrives at the gate, and waits to be let through.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, its arrival still counts, and it uses up no pass.
     pub async fn pass(&self) {
         self.arrivals.send_modify(|arrivals| *arrivals += 1);
         if let Ok(pass) = self.passes.acquire().await {
@@ -26,6 +29,9 @@ impl Gate {
     }
 
     /// Waits until `calls` calls in all have arrived.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
     pub async fn reached(&self, calls: usize) {
         _ = self.arrivals.subscribe().wait_for(|&arrivals| arrivals >= calls).await;
     }

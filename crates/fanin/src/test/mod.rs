@@ -36,7 +36,7 @@ mod record;
 mod script;
 mod uploads;
 
-pub use accelerator::{Accelerator, AcceleratorCounts};
+pub use accelerator::{Accelerator, AcceleratorStats};
 pub use conformance::Conformance;
 pub use gate::Gate;
 pub use mock::MockDevice;

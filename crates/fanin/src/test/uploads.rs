@@ -40,6 +40,9 @@ impl MockUploads {
     }
 
     /// As [`MockUploads::finish`], with an error in place of the copy.
+    ///
+    /// # Panics
+    /// If there is no such upload.
     #[track_caller]
     pub fn fail(&self, index: usize, message: impl Into<String>) {
         let (batch, upload) = self.take(index);
@@ -64,7 +67,7 @@ impl QueueFactory for MockUploads {
         Ok(Some(Box::new(self.clone())))
     }
 
-    async fn shutdown(&self) {
+    async fn stop(&self) {
         self.0.lock().shutdowns += 1;
     }
 }

@@ -13,7 +13,7 @@ pub enum Level {
     Runs,
     /// Nodes, their waits for a device, their copies and their calls.
     Nodes,
-    /// Jobs on threads, and what kernels [mark themselves](crate::Call::trace).
+    /// Jobs on threads, and what kernels [mark themselves](crate::Call::span).
     Kernels,
 }
 

@@ -210,6 +210,29 @@ async fn a_run_that_arrives_as_the_last_one_ends_is_not_stranded() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
+async fn callers_that_race_get_exactly_the_places_that_there_are() {
+    for _ in 0..50 {
+        let (rig, gate, first) = occupied(4).await;
+        let (start, runtime) = (std::sync::Barrier::new(16), tokio::runtime::Handle::current());
+        let call = || {
+            let _inside = runtime.enter();
+            start.wait();
+            rig.plan.run(x(1.0))
+        };
+        let runs = std::thread::scope(|scope| {
+            [(); 16].map(|()| scope.spawn(call)).map(|caller| caller.join().unwrap())
+        });
+        let gauges = rig.executor.gauges();
+        assert_eq!((gauges.runs, gauges.queued_runs), (1, 4));
+
+        gate.open();
+        let refusals = join_all(runs).await.into_iter().filter_map(|result| result.err());
+        assert!(refusals.map(|error| error.kind()).eq([ErrorKind::Overloaded; 12]));
+        assert_eq!(y(first.await), 0.0);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
 async fn a_thousand_callers_at_a_queue_of_one_get_an_answer_or_a_refusal() {
     let graph = from_x_to_y(|graph, x| {
         let wide: Vec<_> =
@@ -239,7 +262,7 @@ async fn shutting_down_and_unloading_finish_the_queue() {
         let (rig, gate, first) = occupied(2).await;
         let queued = rig.plan.run(x(1.0));
         let mut closing = match unloads {
-            true => rig.executor.unload(&rig.plan).boxed(),
+            true => rig.plan.unload().boxed(),
             false => rig.executor.shutdown().boxed(),
         };
         assert!(futures::poll!(&mut closing).is_pending());
@@ -292,6 +315,6 @@ async fn the_executors_limit_survives_a_narrow_plan() {
         async || join_all((0..5).map(|_| rig.plan.run(x(1.0)))).await.into_iter().flatten().count();
     let narrow = rig.executor.load_with(&chain(&["b"]), Limits::new().running(1)).await.unwrap();
     assert_eq!(admitted().await, 3);
-    rig.executor.unload(&narrow).await;
+    narrow.unload().await;
     assert_eq!(admitted().await, 3);
 }

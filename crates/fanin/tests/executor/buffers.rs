@@ -135,3 +135,21 @@ async fn an_output_whose_size_overflows_is_an_error() {
     let message = format!("node \"a\": output 0: the size of shape [{}, 2] overflows", usize::MAX);
     assert_error(rig.plan.run(x(1.0)).await, ErrorKind::KernelFailed, &message);
 }
+
+#[tokio::test]
+async fn a_buffer_that_memory_cannot_hold_is_not_the_callers_bad_input() {
+    let rig = Rig::new(&chain(&["a"])).await;
+    assert_eq!(kind(rig.plan.alloc("x", [1 << 58])), ErrorKind::OutOfMemory);
+    assert_eq!(kind(rig.plan.alloc("x", [usize::MAX; 2])), ErrorKind::InvalidInput);
+    let cause = TensorMut::zeros(fanin::DType::F32, [1 << 58]).unwrap_err();
+    assert_eq!(fanin::Error::from(cause).kind(), ErrorKind::OutOfMemory);
+}
+
+#[test]
+fn a_printed_request_shows_no_data() {
+    let request =
+        x(123.0).context(456).output_into("y", Tensor::from([789.0_f32]).into_mut().unwrap());
+    let printed = format!("{request:?}");
+    assert!(printed.contains("f32[1]"), "{printed}");
+    assert!(["123", "456", "789"].iter().all(|secret| !printed.contains(secret)), "{printed}");
+}

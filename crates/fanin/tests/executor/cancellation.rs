@@ -85,6 +85,9 @@ async fn a_queued_run_expires_on_time_while_the_device_is_busy() {
     let second = rig.plan.run(x(2.0).timeout(50 * MS)).await;
     assert_eq!(start.elapsed(), 50 * MS);
     assert_error(second, ErrorKind::DeadlineExceeded, r#"node "a": the run's deadline passed"#);
+    settle().await;
+    let gauges = rig.executor.gauges();
+    assert_eq!((gauges.runs, gauges.queued_calls), (1, 0));
 
     gate.open();
     assert_eq!(y(first.await), 1.0);
@@ -261,5 +264,33 @@ async fn a_kernel_that_uses_up_its_budget_on_every_poll_still_expires() {
     for _ in 0..10 {
         tokio::task::yield_now().await;
     }
+    assert!(rig.executor.gauges().is_at_rest());
+}
+
+#[tokio::test]
+async fn a_stuck_closure_does_not_delay_its_deadline_and_keeps_its_thread() {
+    let (release, released) = mpsc::channel::<()>();
+    let (entered, mut entries) = tokio::sync::mpsc::unbounded_channel();
+    let released = Mutex::new(released);
+    let graph = from_x_to_y(|graph, x| {
+        graph.blocking("work", x, move |x: Tensor, _| {
+            entered.send(())?;
+            _ = released.lock().unwrap().recv();
+            Ok(x)
+        })
+    });
+    let rig = Rig::new(&graph).await;
+    let stuck = rig.plan.run(x(1.0).timeout(3600 * SECOND));
+    entries.recv().await;
+    tokio::time::pause();
+    assert_error(
+        stuck.await,
+        ErrorKind::DeadlineExceeded,
+        r#"node "work": the run's deadline passed"#,
+    );
+    assert_eq!(rig.executor.gauges().busy_slots, 1);
+
+    drop(release);
+    rig.executor.shutdown().await;
     assert!(rig.executor.gauges().is_at_rest());
 }

@@ -200,3 +200,20 @@ async fn a_handle_can_be_looked_up_once_by_name() {
         r#""x" is f32[n], not a Rust value of type u8"#,
     );
 }
+
+#[test]
+fn a_typed_closure_cannot_return_a_writable_tensor_or_gain_an_input() {
+    assert_error(
+        with_x(|graph, x| _ = graph.blocking("a", x, |x: Tensor, _| Ok(x.into_mut()?))),
+        ErrorKind::InvalidGraph,
+        r#"node "a": it returns a `TensorMut`: `freeze` it to return a tensor"#,
+    );
+    assert_error(
+        with_x(|graph, x| {
+            let inputs = fanin::Inputs::with(x, move |node| node.input(x));
+            _ = graph.blocking("a", inputs, |x: Tensor, _| Ok(x));
+        }),
+        ErrorKind::InvalidGraph,
+        r#"node "a": `with` cannot add an input: put it among the closure's inputs"#,
+    );
+}

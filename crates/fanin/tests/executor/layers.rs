@@ -35,7 +35,7 @@ impl Kernel for Appended {
 
 #[tokio::test(start_paused = true)]
 async fn layers_apply_in_the_order_given_and_outside_a_retry() {
-    let retry = Retry::new(2).when(|_| true);
+    let retry = Retry::new(2).only_if(|_| true);
     let rig = Rig::new(&single(|it| it.retry(retry).layer(Append(2.0)).layer(Append(3.0)))).await;
     rig.mock.node("a").fail_next("once");
     assert_eq!(y(rig.plan.run(x(1.0)).await), 123.0);

@@ -108,7 +108,7 @@ async fn a_graph_as_a_node_is_wired_by_its_names_and_passes_absence_on() {
     let rig = Rig::new(&graph).await;
     assert_eq!(y(rig.plan.run(x(1.0)).await), 1.0);
     assert_eq!(y(rig.plan.run(x(1.0).input("extra", [2.0_f32])).await), 2.0);
-    rig.executor.unload(&rig.plan).await;
+    rig.plan.unload().await;
     assert_eq!(rig.mock.loaded_kernels(), 0);
 }
 

@@ -65,7 +65,7 @@ async fn only_errors_that_are_safe_are_repeated() {
     assert_eq!(kind(rig.plan.run(x(2.0)).await), ErrorKind::Panicked);
     assert_eq!(served(&rig.mock), [1.0, 2.0]);
 
-    let retry = Retry::new(3).when(|error| error.to_string().contains("busy"));
+    let retry = Retry::new(3).only_if(|error| error.to_string().contains("busy"));
     let rig = Rig::new(&single(|node| node.retry(retry))).await;
     rig.mock.node("a").fail_next("busy").fail_next("broken");
     assert_error(rig.plan.run(x(1.0)).await, ErrorKind::KernelFailed, r#"node "a": broken"#);

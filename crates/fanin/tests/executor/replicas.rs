@@ -48,7 +48,8 @@ async fn a_busy_replica_is_passed_over() {
         plan.run(x(1.0)).await.unwrap();
     }
     assert_eq!((runs_of(&slow), runs_of(&fast)), (vec![0], vec![1, 2, 3]));
-    let load: Vec<_> = executor.devices().iter().map(|own| (own.outstanding, own.calls)).collect();
+    let load: Vec<_> =
+        executor.devices().iter().map(|own| (own.outstanding, own.total_calls)).collect();
     assert_eq!(load, [(1, 1), (0, 3)]);
     gate.open();
     held.await.unwrap();
@@ -80,7 +81,7 @@ async fn static_assignment_keeps_each_run_on_one_set_and_charges_the_devices_tha
         let mut runs = runs_of(mock);
         runs.sort_unstable();
         assert!(runs.chunk_by(|a, b| a == b).all(|calls| calls.len() == 3), "{runs:?}");
-        assert_eq!((runs.len(), status.calls, status.outstanding), (75, 75, 0));
+        assert_eq!((runs.len(), status.total_calls, status.outstanding), (75, 75, 0));
     }
 
     mocks[0].fail("gone");
@@ -188,7 +189,7 @@ async fn a_load_that_does_not_fit_gives_the_figures_and_undoes_itself_and_unload
     assert_error(executor.load(&weighing(&[40, 50])).await, ErrorKind::OutOfMemory, message);
     assert_eq!((used(), executor.devices()[1].memory_limit), (vec![30, 30], Some(100)));
 
-    executor.unload(&first).await;
+    first.unload().await;
     assert_eq!(used(), [0, 0]);
     let _second = executor.load(&weighing(&[40, 50])).await.unwrap();
     assert_eq!(used(), [90, 90]);
@@ -202,15 +203,15 @@ async fn a_device_is_stopped_once_after_its_last_call() {
     gpu.set_paused(true);
     let run = plan.run(x(1.0));
     let resume = async {
-        while executor.devices()[0].calls == 0 {
+        while executor.devices()[0].total_calls == 0 {
             tokio::task::yield_now().await;
         }
         drop(run);
-        assert_eq!(gpu.counts().stops, 0);
+        assert_eq!(gpu.stats().stops, 0);
         gpu.set_paused(false);
     };
     tokio::join!(executor.shutdown(), executor.shutdown(), resume);
-    assert_eq!((gpu.counts().uploads, gpu.counts().stops), (1, 1));
+    assert_eq!((gpu.stats().uploads, gpu.stats().stops), (1, 1));
 }
 
 #[tokio::test(start_paused = true)]

@@ -29,7 +29,7 @@ async fn load(builder: ExecutorBuilder, graph: &Graph) -> (Executor, Plan, [Acce
 
 /// Uploads, peer copies and downloads.
 fn transfers(device: &Accelerator) -> [usize; 3] {
-    let counts = device.counts();
+    let counts = device.stats();
     [counts.uploads, counts.peer_copies, counts.downloads]
 }
 
@@ -51,7 +51,7 @@ async fn tensors_stay_or_go_peer_to_peer_and_each_can_be_turned_off() {
         assert_eq!(y(plan.run(x(2.0)).await), 65536.0);
         assert_eq!(devices.each_ref().map(transfers), expected, "{resident} {peer}");
         executor.shutdown().await;
-        assert!(devices.iter().all(|device| device.counts().buffers == 0));
+        assert!(devices.iter().all(|device| device.stats().buffers == 0));
     }
 }
 
@@ -72,7 +72,7 @@ async fn a_value_crosses_the_host_once_for_all_its_readers() {
     for run in 1..=20 {
         let outputs = plan.run(x(2.0)).await.unwrap();
         assert_eq!([number(&outputs, "y"), number(&outputs, "shared")], [24.0, 4.0]);
-        assert_eq!(a.counts().downloads, run);
+        assert_eq!(a.stats().downloads, run);
     }
 }
 
@@ -129,7 +129,7 @@ async fn each_value_gets_host_buffers_from_its_own_device() {
     let mut input = plan.alloc("x", [1]).unwrap();
     input.as_mut_slice::<f32>().unwrap()[0] = 2.0;
     assert_eq!(y(plan.run(Request::new().input("x", input)).await), 16.0);
-    assert_eq!(devices.map(|device| device.counts().pinned_uploads), [1, 0, 1]);
+    assert_eq!(devices.map(|device| device.stats().pinned_uploads), [1, 0, 1]);
 
     let message = r#""copy" has no element type: it is tensor[..]"#;
     assert_error(plan.alloc("copy", [1]), ErrorKind::InvalidInput, message);
@@ -153,7 +153,7 @@ async fn a_download_that_is_abandoned_or_fails_ends_its_run_and_frees_its_buffer
     let message = "cannot copy a tensor from a to the host: bus error";
     assert_error(run.await, ErrorKind::TransferFailed, message);
     executor.shutdown().await;
-    assert_eq!(a.counts().buffers, 0);
+    assert_eq!(a.stats().buffers, 0);
 }
 
 #[tokio::test]

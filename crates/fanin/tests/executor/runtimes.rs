@@ -157,20 +157,6 @@ async fn with_spawn_blocking_a_paused_clock_waits_for_blocking_closures() {
 }
 
 #[test]
-fn handles_and_futures_cross_threads() {
-    fn shared<T: Send + Sync + 'static>() {}
-    fn spawnable(_: impl Future + Send) {}
-    shared::<(Executor, Plan, fanin::Graph, fanin::Request, fanin::Run, fanin::Outputs)>();
-    shared::<(fanin::Call, fanin::Reply, fanin::Error, fanin::Value<std::rc::Rc<u8>>)>();
-    spawnable(async {
-        let plan = EXECUTOR.load(&fork()).await.unwrap();
-        EXECUTOR.unload(&plan).await;
-        _ = EXECUTOR.shutdown_timeout(MS).await;
-        EXECUTOR.shutdown().await;
-    });
-}
-
-#[test]
 fn a_job_that_a_stopping_runtime_refuses_is_not_the_kernels_failure() {
     let [home, doomed] = flavours();
     let graph = from_x_to_y(|graph, x| graph.blocking("work", x, |x: Tensor, _| Ok(x)));

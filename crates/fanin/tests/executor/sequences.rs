@@ -145,7 +145,7 @@ async fn a_step_on_a_second_plan_is_never_refused() {
     let second = rig.executor.load(&chain(&["b"])).await.unwrap();
     let sequence = rig.plan.sequence(Request::new()).await.unwrap();
     y(sequence.run_on(&second, x(1.0)).await);
-    assert!(timeout(SECOND, rig.executor.unload(&second)).await.is_err());
+    assert!(timeout(SECOND, second.unload()).await.is_err());
     y(sequence.run_on(&second, x(1.0)).await);
 }
 

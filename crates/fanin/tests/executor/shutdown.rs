@@ -175,7 +175,7 @@ async fn unload_drains_one_plan_and_leaves_the_others() {
     let gate = rig.mock.node("a").gate();
     let accepted = doomed.run(x(1.0));
 
-    let mut unload = pin!(rig.executor.unload(&doomed));
+    let mut unload = pin!(doomed.unload());
     assert!(is_waiting(&mut unload).await);
     assert_error(
         doomed.run(x(2.0)).await,
@@ -187,7 +187,7 @@ async fn unload_drains_one_plan_and_leaves_the_others() {
     assert_eq!((alive_tasks(), rig.mock.loaded_kernels()), (0, 1));
     assert_eq!(y(accepted.await), 1.0);
 
-    rig.executor.unload(&doomed).await;
+    doomed.unload().await;
     rig.assert_healthy().await;
 }
 

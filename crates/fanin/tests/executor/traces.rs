@@ -79,7 +79,7 @@ async fn a_batch_counts_once_and_a_run_that_never_gets_its_turn_shows_its_wait()
 
 #[tokio::test(start_paused = true)]
 async fn each_attempt_is_a_call_and_the_pause_between_is_a_wait() {
-    let retry = Retry::new(2).when(|_| true).backoff(100 * MS, 100 * MS);
+    let retry = Retry::new(2).only_if(|_| true).backoff(100 * MS, 100 * MS);
     let rig = Rig::new(&single(|node| node.retry(retry))).await;
     rig.mock.node("a").fail_next("once");
     let trace = Trace::new(Level::Nodes);
@@ -94,7 +94,7 @@ async fn levels_add_copies_jobs_and_a_kernels_own_events_from_any_thread() {
         let echo = Accelerator::program(0, |inputs| Ok(inputs.to_vec()));
         let resident = graph.node("echo", echo).on("card").input(x).output();
         graph.blocking("loop", resident, |x: Tensor, call| {
-            call.pool()?.launch(2, |_| drop(call.trace("shard")));
+            call.pool()?.launch(2, |_| drop(call.span("shard")));
             Ok(x)
         })
     });

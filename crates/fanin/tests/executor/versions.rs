@@ -112,7 +112,7 @@ async fn unloading_takes_every_version_and_ends_replacing() {
     rig.mock.node("old").delay(10 * MS);
     let run = rig.plan.run(x(1.0));
     rig.plan.replace(&chain(&["new"])).await.unwrap();
-    rig.executor.unload(&rig.plan).await;
+    rig.plan.unload().await;
     assert_eq!((rig.mock.loaded_kernels(), y(run.await)), (0, 1.0));
     assert_eq!(kind(rig.plan.replace(&chain(&["newer"])).await), ErrorKind::Unloaded);
 }

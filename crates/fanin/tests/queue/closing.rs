@@ -38,9 +38,13 @@ async fn a_waiting_producer_hears_at_once_why_its_consumer_failed() {
     settle().await;
 
     queue.consumer().fail(anyhow!("disk full"));
+    let failed_at = tokio::time::Instant::now();
     let refused = waiting.await.unwrap().unwrap_err();
+    assert!(failed_at.elapsed().is_zero());
     assert_eq!(refused.kind(), ErrorKind::ConsumerFailed);
     assert_eq!(refused.to_string(), r#"a consumer of queue "q" failed: disk full"#);
+    let in_a_kernel = fanin::Error::from(anyhow::Error::from(refused.clone()));
+    assert_eq!(in_a_kernel.kind(), ErrorKind::ConsumerFailed);
     assert_eq!([number(&refused.into_batch()), next(&queue.consumer()).await], [2, 1]);
 }
 
@@ -79,12 +83,12 @@ async fn closing_wakes_everyone_and_returns_when_the_producers_have_answered() {
     let idling = tokio::spawn(async move { idler.stopped().await });
     let [receiver, peeker] = [empty.consumer(), empty.consumer()];
     let receiving = tokio::spawn(async move { receiver.recv().await });
-    let peeking = tokio::spawn(async move { peeker.peek_shapes().await });
+    let peeking = tokio::spawn(async move { peeker.peek_specs().await });
     settle().await;
 
     let start = Instant::now();
-    full.close(SECOND).await.unwrap();
-    empty.close(SECOND).await.unwrap();
+    full.close_timeout(SECOND).await.unwrap();
+    empty.close_timeout(SECOND).await.unwrap();
     assert!(start.elapsed().is_zero() && full.is_closed());
     assert_eq!(number(&pushing.await.unwrap().unwrap_err().into_batch()), 2);
     assert_eq!(idling.await.unwrap().kind(), ErrorKind::QueueClosed);
@@ -105,21 +109,21 @@ async fn silent_producers_are_named_after_one_deadline_for_all() {
     tokio::spawn(async move { prompt.stopped().await });
 
     let start = Instant::now();
-    let silent = queue.close(5 * SECOND).await.unwrap_err();
+    let silent = queue.close_timeout(5 * SECOND).await.unwrap_err();
     assert_eq!(start.elapsed(), 5 * SECOND);
     assert!(silent.producers().eq([("q", "a"), ("q", "b")]));
     assert_eq!(silent.to_string(), r#"no answer within 5s from "a", "b" of queue "q""#);
     assert!(a.is_stopped());
 
     drop((a, b));
-    queue.close(SECOND).await.unwrap();
+    queue.close_timeout(SECOND).await.unwrap();
 }
 
 #[tokio::test]
 async fn data_that_had_ended_before_the_close_still_ends() {
     let queue = queue(1);
     queue.producer("p").unwrap().try_push(batch(1)).unwrap();
-    queue.close(SECOND).await.unwrap();
+    queue.close_timeout(SECOND).await.unwrap();
     let consumer = queue.consumer();
     assert_eq!(next(&consumer).await, 1);
     assert_eq!(consumer.recv().await.unwrap(), None);

@@ -104,7 +104,7 @@ async fn shutdown_has_one_deadline_and_stops_each_factory_once_after_its_uploads
     producers[0].try_push(batch(1)).unwrap();
 
     let start = Instant::now();
-    let silent = manager.shutdown(SECOND).await.unwrap_err();
+    let silent = manager.shutdown_timeout(SECOND).await.unwrap_err();
     assert_eq!((start.elapsed(), gpu.shutdowns()), (SECOND, 0));
     assert_eq!(
         silent.to_string(),
@@ -119,7 +119,7 @@ async fn shutdown_has_one_deadline_and_stops_each_factory_once_after_its_uploads
         gpu.finish(0);
     };
     let (first, second, ()) =
-        tokio::join!(manager.shutdown(SECOND), manager.shutdown(SECOND), answer);
+        tokio::join!(manager.shutdown_timeout(SECOND), manager.shutdown_timeout(SECOND), answer);
     first.and(second).unwrap();
     assert_eq!((start.elapsed(), gpu.shutdowns(), manager.queues().len()), (SECOND, 1, 0));
     assert_eq!(next(&staged.consumer()).await, 1);
@@ -156,10 +156,10 @@ async fn a_factory_outlasts_the_uploads_of_removed_and_adopted_queues() {
     }
     manager.remove("removed").unwrap();
     for _ in 0..2 {
-        assert!(manager.shutdown(SECOND).await.unwrap_err().devices().eq(["gpu"]));
+        assert!(manager.shutdown_timeout(SECOND).await.unwrap_err().devices().eq(["gpu"]));
         gpu.finish(0);
     }
-    manager.shutdown(SECOND).await.unwrap();
+    manager.shutdown_timeout(SECOND).await.unwrap();
 }
 
 struct SlowToStop;
@@ -170,7 +170,7 @@ impl QueueFactory for SlowToStop {
         Ok(None)
     }
 
-    async fn shutdown(&self) {
+    async fn stop(&self) {
         tokio::time::sleep(3 * SECOND).await;
     }
 }
@@ -179,6 +179,6 @@ impl QueueFactory for SlowToStop {
 async fn a_second_shutdown_goes_on_where_the_first_gave_up() {
     let manager = QueueManager::new();
     manager.register("gpu", SlowToStop).unwrap();
-    assert!(manager.shutdown(2 * SECOND).await.is_err());
-    manager.shutdown(2 * SECOND).await.unwrap();
+    assert!(manager.shutdown_timeout(2 * SECOND).await.is_err());
+    manager.shutdown_timeout(2 * SECOND).await.unwrap();
 }

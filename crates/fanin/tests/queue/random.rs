@@ -73,7 +73,7 @@ async fn what_is_accepted_is_delivered_once_and_every_buffer_is_released_once() 
             while buffers.released().len() < closing_point {
                 yield_now().await;
             }
-            queue.close(60 * SECOND).await.unwrap();
+            queue.close_timeout(60 * SECOND).await.unwrap();
         }
 
         let sorted = async |tasks: [tokio::task::JoinHandle<Vec<u32>>; 3]| {

@@ -19,14 +19,14 @@ async fn shapes_can_be_read_during_the_upload_and_the_batch_only_after_it() {
     let (queue, uploads) = staged(QueueOptions::new().tensor("x", Spec::f32().dim("n")));
     let (producer, consumer) = (queue.producer("p").unwrap(), queue.consumer());
     let (shapes, pushed) =
-        tokio::join!(consumer.peek_shapes(), producer.push(Tensor::from([1.0_f32; 3])));
+        tokio::join!(consumer.peek_specs(), producer.push(Tensor::from([1.0_f32; 3])));
     pushed.unwrap();
     assert_eq!(shapes.unwrap().unwrap(), [Spec::f32().dim(3)]);
 
     let mut receiving = pin!(consumer.recv());
     assert!(poll!(&mut receiving).is_pending());
     uploads.finish(0);
-    assert_eq!(consumer.peek_shapes().await.unwrap().unwrap(), [Spec::f32().dim(3)]);
+    assert_eq!(consumer.peek_specs().await.unwrap().unwrap(), [Spec::f32().dim(3)]);
     assert_eq!(receiving.await.unwrap().unwrap()[0], Tensor::from([1.0_f32; 3]));
 }
 

@@ -30,12 +30,15 @@ struct Named {
     version: String,
 }
 
+pub(super) fn metrics_router() -> Router<Server> {
+    Router::new().route("/metrics", get(metrics))
+}
+
 pub(super) fn router() -> Router<Server> {
     let health = Router::new()
         .route("/v2/health/live", get(async || Json(json!({ "live": true }))))
         .route("/v2/health/ready", get(server_ready));
-    let router =
-        health.route("/v2", get(about)).route("/v2/", get(about)).route("/metrics", get(metrics));
+    let router = health.route("/v2", get(about)).route("/v2/", get(about));
     let extension =
         async || Refusal::unsupported("this extension of the protocol is not supported");
     let router = [

@@ -97,6 +97,9 @@ impl Serialize for Typed {
             Self(_, Number::Float(float)) if float.is_nan() => to.serialize_str("NaN"),
             Self(DType::F64, Number::Float(float)) => to.serialize_f64(float),
             Self(_, Number::Float(float)) => to.serialize_f32(float as f32),
+            Self(dtype, _) => {
+                Err(serde::ser::Error::custom(format_args!("JSON cannot hold {dtype}")))
+            }
         }
     }
 }

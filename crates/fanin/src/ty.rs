@@ -1,0 +1,76 @@
+//! The types of edges.
+
+use std::any::{TypeId, type_name};
+use std::fmt;
+
+use crate::{Spec, Tensor};
+
+/// What an edge may carry.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Type {
+    /// A tensor that the spec admits.
+    Tensor(Spec),
+    /// A Rust value, which stays on the host.
+    Rust(RustType),
+}
+
+impl Type {
+    /// The type of a `T`. For [`Tensor`] that is any tensor.
+    pub fn of<T: 'static>() -> Self {
+        if TypeId::of::<T>() == TypeId::of::<Tensor>() {
+            Self::Tensor(Spec::any())
+        } else {
+            Self::Rust(RustType::of::<T>())
+        }
+    }
+
+    /// The spec, if this is a tensor's type.
+    pub fn spec(&self) -> Option<&Spec> {
+        match self {
+            Self::Tensor(spec) => Some(spec),
+            Self::Rust(_) => None,
+        }
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Tensor(ours), Self::Tensor(theirs)) => ours.overlaps(theirs),
+            _ => self == other,
+        }
+    }
+}
+
+impl From<Spec> for Type {
+    fn from(spec: Spec) -> Self {
+        Self::Tensor(spec)
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tensor(spec) => spec.fmt(f),
+            Self::Rust(ty) => write!(f, "a Rust value of type {}", ty.name),
+        }
+    }
+}
+
+/// The identity and name of a Rust type. Made by [`Type::of`].
+#[derive(Clone, Copy, Debug, Eq)]
+pub struct RustType {
+    id: TypeId,
+    name: &'static str,
+}
+
+impl RustType {
+    pub(crate) fn of<T: 'static>() -> Self {
+        Self { id: TypeId::of::<T>(), name: type_name::<T>() }
+    }
+}
+
+impl PartialEq for RustType {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
