@@ -1,17 +1,22 @@
 //! The lines of a text of any size, in constant memory.
 
-use std::io::{BufRead, Bytes};
+use std::io::{self, BufRead};
 
 use anyhow::{Context, ensure};
+
+/// A reader's buffer may be the whole text.
+const LONGEST_PIECE: usize = 64 << 10;
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Like [`BufRead::lines`], but a lone CR ends a line too, a byte-order mark is dropped, and a line is bounded.
 ///
 /// A line that is not UTF-8 text, or is over 16 MiB, is one error, and the next line follows. An error of the
-/// reader is the last item.
+/// reader is the last item, and the only one that [is](anyhow::Error::is) an [`io::Error`].
 #[derive(Debug)]
 pub struct Lines<R> {
     /// `None` once it has ended or failed.
-    bytes: Option<Bytes<R>>,
+    text: Option<R>,
+    is_in_line: bool,
     follows_cr: bool,
     number: u64,
     longest: usize,
@@ -22,7 +27,8 @@ impl<R: BufRead> Lines<R> {
     /// The lines of `text`.
     pub fn new(text: R) -> Self {
         Self {
-            bytes: Some(text.bytes()),
+            text: Some(text),
+            is_in_line: false,
             follows_cr: false,
             number: 0,
             longest: 16 << 20,
@@ -36,35 +42,54 @@ impl<R: BufRead> Lines<R> {
         Self { longest: bytes, may_cut: true, ..self }
     }
 
-    fn next_byte(&mut self) -> std::io::Result<Option<u8>> {
-        let byte = self.bytes.as_mut().and_then(Iterator::next).transpose();
-        self.bytes.take_if(|_| !matches!(byte, Ok(Some(_))));
-        byte
+    /// Appends what is buffered of the current line.
+    fn read_piece(&mut self, line: &mut Vec<u8>) -> io::Result<()> {
+        self.is_in_line = false;
+        let Some(mut text) = self.text.take() else { return Ok(()) };
+        let buffer = match text.fill_buf() {
+            Ok([]) => return Ok(()),
+            Ok(buffer) => &buffer[..buffer.len().min(LONGEST_PIECE)],
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {
+                (self.text, self.is_in_line) = (Some(text), true);
+                return Ok(());
+            }
+            Err(error) => return Err(error),
+        };
+        let start = usize::from(self.follows_cr && buffer[0] == b'\n');
+        let end = memchr::memchr2(b'\n', b'\r', &buffer[start..]).map(|at| start + at);
+        line.extend_from_slice(&buffer[start..end.unwrap_or(buffer.len())]);
+        self.follows_cr = end.is_some_and(|end| buffer[end] == b'\r');
+        let used = end.map_or(buffer.len(), |end| end + 1);
+        text.consume(used);
+        (self.text, self.is_in_line) = (Some(text), end.is_none());
+        Ok(())
     }
 
     fn read_line(&mut self) -> anyhow::Result<Option<String>> {
-        self.number += 1;
-        let (mut line, mut is_cut, mut is_ended) = (Vec::new(), false, false);
-        while !is_ended && let Some(byte) = self.next_byte()? {
-            let follows_cr = std::mem::replace(&mut self.follows_cr, byte == b'\r');
-            // Only at the start of a character, so that what is kept stays valid.
-            is_cut |= line.len() >= self.longest
-                && !b"\r\n".contains(&byte)
-                && (byte & 0xc0 != 0x80 || line.len() > self.longest + 3);
-            match byte {
-                b'\n' if follows_cr => {}
-                b'\n' | b'\r' => is_ended = true,
-                _ if is_cut => {}
-                _ => line.push(byte),
-            }
+        let mut line = Vec::new();
+        // The rest of a long line is skipped only now, as it may never end.
+        while self.is_in_line {
+            self.read_piece(&mut line)?;
+            line.clear();
         }
+        self.number += 1;
         let Self { number, longest, may_cut, .. } = *self;
-        ensure!(may_cut || !is_cut, "line {number} is over {longest} bytes");
+        let last_cut = longest.saturating_add(char::MAX_LEN_UTF8 - 1);
+        self.read_piece(&mut line)?;
+        while self.is_in_line && line.len() <= last_cut.saturating_add(BYTE_ORDER_MARK.len()) {
+            self.read_piece(&mut line)?;
+        }
+        // On any line, as files are joined with `cat`.
+        let mut line = line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&line);
+        if line.len() > longest {
+            ensure!(may_cut, "line {number} is over {longest} bytes");
+            let starts_character = |&at: &usize| line.get(at).is_none_or(|it| it & 0xc0 != 0x80);
+            line = &line[..(longest..last_cut).find(starts_character).unwrap_or(last_cut)];
+        }
         // UTF-16 is full of NULs, and often valid as UTF-8.
-        let line = str::from_utf8(&line).ok().filter(|line| !line.contains('\0'));
+        let line = str::from_utf8(line).ok().filter(|line| !line.contains('\0'));
         let line = line.with_context(|| format!("line {number} is not UTF-8"))?;
-        let line = line.trim_start_matches('\u{feff}');
-        Ok((is_ended || !line.is_empty()).then(|| line.to_owned()))
+        Ok((self.text.is_some() || !line.is_empty()).then(|| line.to_owned()))
     }
 }
 
@@ -99,6 +124,24 @@ mod tests {
         let mut strict = Lines { longest: 4, ..Lines::new("12345\n1234\n".as_bytes()) };
         assert_eq!(strict.next().unwrap().unwrap_err().to_string(), "line 1 is over 4 bytes");
         assert_eq!(strict.next().unwrap().unwrap(), "1234");
+    }
+
+    #[test]
+    fn a_line_without_an_end_is_refused_or_cut() {
+        let endless = || Lines::new(io::BufReader::new(io::repeat(b'a')));
+        let error = endless().next().unwrap().unwrap_err();
+        assert_eq!(error.to_string(), "line 1 is over 16777216 bytes");
+        assert_eq!(endless().cut_at(3).next().unwrap().unwrap(), "aaa");
+    }
+
+    #[test]
+    fn the_size_of_the_buffer_makes_no_difference() {
+        let text = "\u{feff}abcde\r\n\r\n€€€€€\r\n😀😀😀\r\rb\n\nlast line".as_bytes();
+        for size in 1..=text.len() {
+            let lines = Lines::new(io::BufReader::with_capacity(size, text)).cut_at(5);
+            let lines: Vec<_> = lines.map(Result::unwrap).collect();
+            assert_eq!(lines, ["abcde", "", "€€", "😀😀", "", "b", "", "last "], "{size}");
+        }
     }
 
     #[test]
