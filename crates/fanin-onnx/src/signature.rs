@@ -82,7 +82,7 @@ pub(crate) fn forget_placeholders(graph: &mut proto::Graph) {
         .for_each(forget_placeholders);
 }
 
-/// Makes `graph` declare the shapes of `given`, and no others, which may be as wrong as those were.
+/// Makes `graph` declare the shapes of `given` in its order, and no others, which may be as wrong as those were.
 pub(crate) fn correct(graph: &mut proto::Graph, given: &Signature) -> anyhow::Result<()> {
     let declared = declared(graph)?;
     let replace = |side, values: &mut [proto::ValueInfo], ports: &[Port], declared: &[Port]| {
@@ -99,6 +99,8 @@ pub(crate) fn correct(graph: &mut proto::Graph, given: &Signature) -> anyhow::Re
             let values = values.iter_mut().filter(|value| value.name == name);
             values.for_each(|value| *value = proto::ValueInfo::new(name, spec));
         }
+        let place = |name: &str| ports.iter().position(|port| port.name() == name);
+        values.sort_by_cached_key(|value| place(&value.name).unwrap_or(usize::MAX));
         Ok(())
     };
     replace("input", &mut graph.inputs, given.inputs(), declared.inputs())?;

@@ -138,3 +138,8 @@ async fn weights_count_against_the_devices_memory_until_they_are_unloaded() {
     first.unload().await;
     executor.load(&graph).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_signature_may_have_another_order_than_the_file() {
+    assert_binds_by_name(embedded()).await;
+}

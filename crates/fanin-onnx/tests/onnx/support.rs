@@ -98,3 +98,25 @@ pub fn assert_conforms<D: Device>(make_device: impl Fn() -> D + 'static) {
         .check()
         .unwrap();
 }
+
+/// A signature may list a model's inputs and outputs in another order than its file.
+pub async fn assert_binds_by_name(device: impl Device) {
+    let one = || Spec::f32().dim(1);
+    let model = ModelBuilder::new().input("a", one()).input("b", one());
+    let model = model.operator("Sub", ["a", "b"], "less").operator("Add", ["a", "b"], "more");
+    let (_folder, model) = read(&model.output("less", one()).output("more", one()));
+    let reversed = fanin::Signature::new().input("b", one()).input("a", one());
+    let program =
+        model.program().with_signature(reversed.output("more", one()).output("less", one()));
+
+    let mut graph = Graph::builder("test");
+    let (a, b) = (graph.input("a", one()), graph.input("b", one()));
+    let [more, less] =
+        graph.node("model", program).on("onnx").input(b).input(a).outputs(["more", "less"]);
+    graph.output("more", more);
+    graph.output("less", less);
+    let plan = executor(device).load(&graph.build().unwrap()).await.unwrap();
+    let outputs = plan.run(Request::new().input(a, [5.0_f32]).input(b, [2.0_f32])).await.unwrap();
+    let got = ["more", "less"].map(|name| outputs.tensor(name).unwrap().clone());
+    assert_eq!(got, [[7.0_f32].into(), [3.0_f32].into()]);
+}

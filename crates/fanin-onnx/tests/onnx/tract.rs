@@ -62,3 +62,8 @@ async fn an_unknown_operator_is_named() {
     assert_eq!(error.kind(), ErrorKind::LoadFailed);
     assert!(error.to_string().contains("Frobnicate"), "{error}");
 }
+
+#[tokio::test]
+async fn a_signature_may_have_another_order_than_the_file() {
+    assert_binds_by_name(Tract::cpu()).await;
+}
