@@ -84,8 +84,8 @@ def records_look_as_shown(_: Path) -> None:
         command, input=b"hello\n\xff", capture_output=True, check=False
     )
     real = [json.loads(line) for line in done.stdout.splitlines()]
-    start = real[0]["outputs"]["embedding"][:2]
-    real[0]["outputs"]["embedding"] = [round(number, 2) for number in start]
+    [row] = real[0]["outputs"]["embedding"]
+    row[:] = [round(number, 2) for number in row[:2]]
     assert real == [json.loads(line) for line in "".join(blocks("json")).splitlines()]
 
 

@@ -37,7 +37,7 @@ def lines_that_share_batches_get_their_own_rows(_: Path) -> None:
     text = "".join(f"{sentence['text']}\n" for sentence in sentences)
     records = fanin("run", EMBED, "--lines", "text=-", stdin=text).split("\n")[:-1]
     for record, sentence in zip(records, sentences, strict=True):
-        embedding = json.loads(record)["outputs"]["embedding"]
+        [embedding] = json.loads(record)["outputs"]["embedding"]
         np.testing.assert_allclose(embedding, sentence["embedding"], atol=1e-4)
 
 

@@ -179,7 +179,7 @@ def a_replica_that_is_killed_under_load_fails_nothing_and_rejoins(
     assert client.wait(120) == 0
     # The last line may have been cut short.
     for record in (folder / "out").read_text(encoding="utf-8").splitlines()[:-1]:
-        embedding = json.loads(record)["outputs"]["embedding"]
+        [embedding] = json.loads(record)["outputs"]["embedding"]
         np.testing.assert_allclose(embedding, EMBEDDINGS[0], atol=1e-4)
 
 

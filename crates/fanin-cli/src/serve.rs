@@ -39,7 +39,7 @@ pub struct Args {
     #[arg(long, value_name = "SIZE")]
     max_message_bytes: Option<ByteSize>,
 
-    /// The most that unanswered requests may hold together [default: 1GiB].
+    /// The most that unanswered requests and unread answers may hold together [default: 1GiB].
     #[arg(long, value_name = "SIZE")]
     max_buffered_bytes: Option<ByteSize>,
 

@@ -16,18 +16,19 @@ pub fn complete(graph: &Graph, given: Named, extents: &[(String, usize)]) -> any
         let is_known = graph.inputs().flat_map(dims).any(|dim| dim == name.as_str().into());
         ensure!(is_known, "no input has a dimension {name:?}; `fanin inspect` lists them");
     }
+    let is_named = |dim: &Dim| matches!(dim, Dim::Named(_));
     let mut missing = Vec::new();
     for port in graph.inputs().filter(|port| !port.is_optional()) {
         let Some((_, given)) = inputs.iter().find(|(name, _)| name == port.name()) else {
             missing.push(port);
             continue;
         };
-        let named = dims(port)
-            .into_iter()
-            .zip(given.shape())
-            .filter(|(dim, _)| matches!(dim, Dim::Named(_)));
+        let named = dims(port).into_iter().zip(given.shape()).filter(|(dim, _)| is_named(dim));
         extents.extend(named.map(|(dim, &extent)| (dim.to_string(), extent)));
     }
+    // The first entry for a name counts, and one that leads any input is a batch.
+    let leading = missing.iter().filter_map(|port| dims(port).into_iter().next()).filter(is_named);
+    extents.extend(leading.map(|dim| (dim.to_string(), 1)));
     for port in missing {
         inputs.push(made_up(port, &extents)?);
     }

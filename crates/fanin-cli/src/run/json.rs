@@ -7,17 +7,13 @@ use serde::ser::{Error, Serialize, Serializer};
 pub struct Named<'a> {
     pub graph: &'a Graph,
     pub outputs: &'a Outputs,
-    /// The outputs whose first axis, of one, is left out.
-    pub single_rows: &'a [String],
 }
 
 impl Serialize for Named<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let nested = |name: &str| {
             let tensor = self.outputs.tensor(name).ok()?;
-            let row = tensor.shape().strip_prefix(&[1]);
-            let row = row.filter(|_| self.single_rows.iter().any(|it| it == name));
-            Some(Nested { tensor, shape: row.unwrap_or(tensor.shape()), first: 0 })
+            Some(Nested { tensor, shape: tensor.shape(), first: 0 })
         };
         serializer.collect_map(self.graph.output_names().map(|name| (name, nested(name))))
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use fanin::{Dim, Graph, IfBusy, Outputs, Plan, Port};
+use fanin::{Graph, IfBusy, Outputs, Plan, Port};
 use fanin_pipeline::{Draft, Lines};
 use futures::{Stream, StreamExt};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
@@ -90,11 +90,11 @@ impl Text {
         let in_flight = if timeout.is_some() { cores } else { cores * IN_FLIGHT_FOR_EACH_CORE };
         let results = read(reader).map(run).buffered(in_flight);
 
-        let (graph, single_rows) = (plan.graph(), single_rows(plan, &port));
+        let graph = plan.graph();
         let tally = match &mut draft {
-            None => write(results, (&graph, &single_rows), io::stdout(), &progress).await,
+            None => write(results, &graph, io::stdout(), &progress).await,
             Some(draft) => tokio::select! {
-                tally = write(results, (&graph, &single_rows), draft.file(), &progress) => tally,
+                tally = write(results, &graph, draft.file(), &progress) => tally,
                 // Returning removes the draft.
                 () = crate::stop::signal_to_stop()? => bail!("interrupted, so nothing is saved"),
             },
@@ -125,17 +125,6 @@ impl Text {
     }
 }
 
-/// The outputs that are declared to have one row for a line. The rest may have one by chance, and must keep
-/// their rank from line to line.
-fn single_rows(plan: &Plan, input: &Port) -> Vec<String> {
-    let first_axis = |port: &Port| port.ty().spec()?.dims()?.first().cloned();
-    let has_one_row = |port: &&Port| match first_axis(port) {
-        named @ Some(Dim::Named(_)) => named == first_axis(input),
-        other => other == Some(Dim::Fixed(1)),
-    };
-    plan.outline().outputs.iter().filter(has_one_row).map(|port| port.name().into()).collect()
-}
-
 /// On a thread of its own, which may be stuck on a pipe when the program ends.
 fn read(reader: Box<dyn Read + Send>) -> impl Stream<Item = anyhow::Result<String>> {
     let (sender, mut lines) = mpsc::channel(16);
@@ -148,7 +137,7 @@ fn read(reader: Box<dyn Read + Send>) -> impl Stream<Item = anyhow::Result<Strin
 /// This is the main thread, which runs no node, so it may block.
 async fn write(
     results: impl Stream<Item = (Option<String>, anyhow::Result<Outputs>)>,
-    (graph, single_rows): (&Graph, &[String]),
+    graph: &Graph,
     out: impl Write,
     progress: &ProgressBar,
 ) -> anyhow::Result<Tally> {
@@ -169,7 +158,7 @@ async fn write(
             tally.failures += 1;
             tally.first_failure.get_or_insert_with(|| format!("line {}: {error}", tally.lines));
         }
-        let named = outputs.as_ref().ok().map(|outputs| Named { graph, outputs, single_rows });
+        let named = outputs.as_ref().ok().map(|outputs| Named { graph, outputs });
         let record = Record {
             line: tally.lines,
             text,

@@ -95,7 +95,7 @@ fn extension(args: &Args) -> Option<String> {
 fn deliver(args: &Args, graph: &Graph, outputs: &Outputs) -> anyhow::Result<()> {
     let all = || graph.output_names().map(|name| (name, outputs.tensor(name).ok()));
     let present = || all().filter_map(|(name, tensor)| Some((name, tensor?)));
-    let json = || serde_json::to_string(&json::Named { graph, outputs, single_rows: &[] });
+    let json = || serde_json::to_string(&json::Named { graph, outputs });
     let describe = |(name, tensor): (&str, _)| {
         format!(
             "{}: {}",

@@ -57,6 +57,21 @@ fn a_run_that_times_out_exits_1_and_still_leaves_its_trace() {
 }
 
 #[test]
+fn made_up_inputs_agree_on_a_name_whatever_its_axis() {
+    let folder = Folder::new();
+    let file = "format = 1
+        inputs.state = { type = 'f32', shape = [2, 'batch'] }
+        inputs.x = { type = 'f32', shape = ['batch', 'steps', 'steps'] }
+        outputs = { state = 'state', x = 'x' }";
+    fs::write(folder.path("recurrent.toml"), file).unwrap();
+    let (code, _, stderr) = folder.fanin("bench recurrent.toml --runs 1");
+    assert!(
+        code == 0 && stderr.contains("f32[2, 1]") && stderr.contains("f32[1, 32, 32]"),
+        "{stderr}"
+    );
+}
+
+#[test]
 fn bench_counts_every_run_at_a_concurrency_or_a_rate() {
     let folder = Folder::new();
     for options in ["--concurrency 4 --dim n=3", "--rate 5000 --input a=a.npy"] {
