@@ -20,6 +20,7 @@ pub(crate) fn read(path: &Path) -> anyhow::Result<proto::Model> {
     let too_large =
         "it is over the 2 GiB that an ONNX file can be: export it with external weights";
     ensure!(metadata.len() <= MOST_BYTES, too_large);
+    bytes.try_reserve_exact(metadata.len().try_into()?)?;
     // A pipe has no length.
     ensure!(file.take(MOST_BYTES + 1).read_to_end(&mut bytes)? as u64 <= MOST_BYTES, too_large);
     ensure!(

@@ -20,7 +20,7 @@ pub enum Engine {
     Cuda,
     /// `ort-cuda` or `ort-cuda:N`: ONNX Runtime on that GPU, which needs the feature `ort`. Operators
     /// that its CUDA provider leaves, such as those on shapes, run on the CPU, and TF32 is off.
-    OrtCuda(u16),
+    OrtCuda(usize),
 }
 
 /// A device's settings in a pipeline file.

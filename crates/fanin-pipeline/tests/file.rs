@@ -149,6 +149,8 @@ async fn a_mistake_is_named_with_its_line() {
         (r#"a = "x", "#, "", r#"p.toml:20: node "last": input "a" is not wired"#),
         (r#"a = "x""#, r#"c = "x""#, r#"p.toml:23: node "last": there is no input "c""#),
         (r#"b = "x""#, r#"b = "last""#, r#"cycle: "last" reads "first" reads "last""#),
+        ("1_000_000", "0", "`memory`: expected a size above zero"),
+        ("1_000_000", "'lots'", "`memory`: expected a size above zero"),
         ("copies = 2", "copies = 0", "`copies` must be at least 1"),
     ] {
         let text = FORMAT_1.replacen(right, wrong, 1);

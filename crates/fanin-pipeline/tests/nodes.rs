@@ -199,4 +199,8 @@ batch = { rows = 2, wait = "1s", pad = "width", max_padding = 1, pad_with.x = 92
 
     let error = load(&text.replace("i64", "i32"), &mocks).await.unwrap_err();
     assert!(error.to_string().contains("that can hold 9223372036854775807"), "{error}");
+    let padded = |number| text.replace("i64", "f32").replace("9223372036854775807", number);
+    load(&padded("-inf"), &mocks).await.unwrap();
+    let error = load(&padded("-1e39"), &mocks).await.unwrap_err();
+    assert!(error.to_string().contains("that can hold -1"), "{error}");
 }

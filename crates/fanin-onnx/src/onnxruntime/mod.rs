@@ -85,8 +85,9 @@ impl Ort {
 
     /// Runs on this GPU with the CUDA provider, and TF32 off. A model does not load if the provider is
     /// missing or cannot run one of its operators. Most need [`Ort::allow_cpu_fallback`] for those on shapes.
-    pub fn cuda(mut self, gpu: u16) -> Self {
-        let cuda = ort::ep::CUDA::default().with_device_id(gpu.into()).with_tf32(false);
+    pub fn cuda(mut self, ordinal: usize) -> Self {
+        let ordinal = ordinal.try_into().unwrap_or(i32::MAX);
+        let cuda = ort::ep::CUDA::default().with_device_id(ordinal).with_tf32(false);
         self.provider = Some(ExecutionProviderDispatch::from(cuda).error_on_failure());
         self
     }

@@ -151,6 +151,7 @@ fn batching(mut table: Settings<'_>, signature: Option<&Signature>) -> anyhow::R
     {
         let port = signature.iter().flat_map(|it| it.inputs()).find(|port| port.name() == input);
         let float = value.as_float().or(value.as_integer().map(|whole| whole as f64));
+        let float = float.filter(|float| (*float as f32).is_finite() == float.is_finite());
         let whole = value.as_integer();
         let narrow = whole.and_then(|whole| i32::try_from(whole).ok());
         batching = match port.and_then(|port| port.ty().spec()?.dtype()) {

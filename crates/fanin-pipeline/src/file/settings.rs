@@ -75,9 +75,15 @@ impl<'a> Settings<'a> {
     /// A number of bytes, or a size such as `"500MB"` or `"2GiB"`, if `key` is there.
     ///
     /// # Errors
-    /// If it is something else.
+    /// If it is zero, or something else.
     pub fn size(&mut self, key: &str) -> anyhow::Result<Option<u64>> {
-        Ok(self.get::<bytesize::ByteSize>(key)?.map(|size| size.as_u64()))
+        match self.get::<bytesize::ByteSize>(key).map(|size| size.map(|size| size.as_u64())) {
+            Ok(Some(0)) | Err(_) => Err(self.error_at(
+                key,
+                format_args!("`{key}`: expected a size above zero, such as 1000 or \"2GiB\""),
+            )),
+            size => size,
+        }
     }
 
     /// The file that `key` names: a path relative to the pipeline file, or `hf:OWNER/REPO/FILE`, which is

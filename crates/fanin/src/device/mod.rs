@@ -77,7 +77,8 @@ pub trait Device: Send + Sync + 'static {
     /// [`LoadFailed`](crate::ErrorKind::LoadFailed), or the kind of an [`Error`](crate::Error) inside.
     ///
     /// # Cancel safety
-    /// The future is dropped if the graph's load is, and must leave nothing loaded.
+    /// The future is dropped if the graph's load is. Work that cannot be interrupted may go on, and must free
+    /// what it made when it ends. Until then the device's `memory` does not count it.
     async fn load(
         &self,
         program: &Program,
