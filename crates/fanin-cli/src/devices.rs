@@ -12,7 +12,7 @@ pub fn run() -> anyhow::Result<()> {
     let describe = |engine: Engine| {
         let ordinal = match engine {
             Engine::Cuda => 0,
-            Engine::OrtCuda(ordinal) => usize::from(ordinal),
+            Engine::OrtCuda(ordinal) => ordinal,
             _ => {
                 let cores = std::thread::available_parallelism()?;
                 return engine.check().map(|()| format!("the CPU, with {cores} cores"));
