@@ -49,10 +49,7 @@ impl Sequence {
 
         let (id, runtime) = (lease.id, lease.runtime().clone());
         let held = Arc::new(Mutex::new(Ok(lease)));
-        let watched = held.clone();
-        runtime.spawn(async move {
-            release(&watched, run.await.err().unwrap_or_else(Error::cancelled))
-        });
+        runtime.spawn(Watcher { held: held.clone(), run }.release_at_the_end());
         Ok(Self { id, plan: plan.clone(), held })
     }
 
@@ -95,9 +92,32 @@ impl Sequence {
     }
 }
 
+/// Ends the sequence with `error`, unless it has ended.
 fn release(held: &Held, error: Error) {
-    let released = std::mem::replace(&mut *held.lock(), Err(error.clone()));
-    released.into_iter().for_each(|lease| lease.fail(error.clone()));
+    let mut held = held.lock();
+    let Ok(lease) = held.clone() else { return };
+    *held = Err(error.clone());
+    drop(held);
+    lease.fail(error);
+}
+
+/// The task that lets go of a sequence's lease when it expires or is cancelled.
+struct Watcher {
+    held: Arc<Held>,
+    run: Run,
+}
+
+impl Watcher {
+    async fn release_at_the_end(mut self) {
+        release(&self.held, (&mut self.run).await.err().unwrap_or_else(Error::cancelled));
+    }
+}
+
+/// Comes before `run` is dropped, which would pass for a cancellation.
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        release(&self.held, Error::runtime_stopped());
+    }
 }
 
 impl Drop for Sequence {

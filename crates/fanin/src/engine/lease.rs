@@ -220,6 +220,9 @@ impl Lease {
     /// The second half of `fail`. The token goes first, so a caller who has heard finds it fired.
     pub(crate) fn announce(&self, answer: Option<Answer>, error: Error) {
         if let Some(answer) = answer {
+            if let Some(lobby) = self.lobby.as_ref().filter(|_| self.is_sequence) {
+                _ = lobby.ending.set(error.clone());
+            }
             self.token().cancel();
             if let Some(Pass::Ticket(ticket)) = &self.pass {
                 self.plan.executor.admission.withdraw(&self.plan.family.lane, ticket);
@@ -283,7 +286,8 @@ impl Lease {
         let has_expired = || self.deadline.is_some_and(|deadline| Instant::now() >= deadline);
         self.fail(match cause {
             Interruption::Cancelled if self.lineage.is_none() || !has_expired() => {
-                Error::cancelled()
+                let of_sequence = || self.lineage.as_ref()?.parent.lobby.as_ref()?.ending.get();
+                of_sequence().cloned().unwrap_or_else(Error::cancelled)
             }
             Interruption::RuntimeStopped => Error::runtime_stopped(),
             _ if self.is_queued() => {

@@ -24,6 +24,8 @@ pub(super) struct Lobby {
     pub(super) token: CancellationToken,
     /// The run's own plan, and for a sequence every other that it has run since.
     pub(super) pins: Mutex<Vec<Pin>>,
+    /// What ended a sequence. Its token cannot tell its steps that.
+    pub(super) ending: OnceLock<Error>,
 }
 
 /// One version of a plan, which unloading waits for and cannot refuse any more.

@@ -2,8 +2,8 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
 
 use fanin_pool::CarriedSpan;
 use futures::FutureExt;
@@ -187,7 +187,8 @@ fn enter_lobby(
         terms.pass = Some(Pass::Ticket(ticket.map_err(|refusal| lobby::refused(plan, refusal))?));
     }
     let token = terms.token.clone().unwrap_or_default();
-    let lobby = Box::new(Lobby { state: OnceLock::new(), runtime: runtime.clone(), token, pins });
+    let (state, ending) = Default::default();
+    let lobby = Box::new(Lobby { state, runtime: runtime.clone(), token, pins, ending });
     Ok(plan.states.list(|seat| Lease::new(plan.clone(), None, Some(lobby), seat, terms)))
 }
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Barrier, LazyLock};
 
 use fanin::test::MockDevice;
-use fanin::{ErrorKind, Executor, Plan, Tensor};
+use fanin::{ErrorKind, Executor, Plan, Request, Tensor};
 use tokio::runtime::{Builder, Runtime};
 use tokio::sync::OnceCell;
 
@@ -169,5 +169,25 @@ fn a_job_that_a_stopping_runtime_refuses_is_not_the_kernels_failure() {
             result.err().map_or(ErrorKind::RuntimeUnavailable, |error| error.kind()),
             ErrorKind::RuntimeUnavailable
         );
+    }
+}
+
+#[test]
+fn a_sequence_and_its_steps_hear_that_their_runtime_stopped() {
+    for doomed in flavours() {
+        let [home, _] = flavours();
+        let rig = home.block_on(Rig::new(&chain(&["a"])));
+        let gate = rig.mock.node("a").gate();
+        let sequence = doomed.block_on(rig.plan.sequence(Request::new())).unwrap();
+        let _inside = home.enter();
+        let step = sequence.run(x(1.0));
+        home.block_on(gate.reached(1));
+        drop(doomed);
+
+        for step in [step, sequence.run(x(2.0))] {
+            assert_eq!(kind(home.block_on(step)), ErrorKind::RuntimeUnavailable);
+        }
+        // The sequence is still there, and holds nothing.
+        home.block_on(rig.executor.shutdown());
     }
 }

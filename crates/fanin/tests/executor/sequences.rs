@@ -81,7 +81,7 @@ async fn cancelling_or_dropping_a_sequence_ends_its_runs() {
     let step = dropped.run(x(3.0));
     gate.reached(2).await;
     drop(dropped);
-    assert_eq!(kind(step.await), ErrorKind::Cancelled);
+    assert_error(step.await, ErrorKind::Cancelled, "the sequence was dropped");
     assert_eq!(served(&rig.mock), [1.0, 3.0]);
 }
 
