@@ -3,28 +3,7 @@
 use fanin::Spec;
 use fanin_onnx::test::ModelBuilder;
 
-pub const PIPELINE: &str = r#"format = 1
-name = "sample"
-limits = { running = 8, queued = 2 }
-devices.a = { kind = "embedded", threads = 1, slots = 2, memory = 1000 }
-devices.b = { kind = "ort", flush_to_zero = true }
-inputs.x = { type = "f32", shape = ["batch", 2] }
-inputs.on = { type = "bool", shape = ["?"], optional = true }
-outputs = { best = "best.indices", y = "either" }
-nodes.soft = { step = "softmax", inputs = ["model.y"], when = "on", after = ["x"] }
-nodes.either = { step = "first-present", inputs = ["soft", "model"] }
-nodes.best = { step = "top-k", k = 1, inputs = { scores = "soft" }, unless = ["on"] }
-[nodes.model]
-model = "m.onnx"
-device = ["a"]
-fallback = "b"
-copies = 2
-inputs.x = "x"
-signature = { inputs.x = { type = "f32", shape = ["n", "m"] }, outputs.y = { type = "f32", shape = [1, 2] } }
-batch = { rows = 4, pad = "m", max_padding = 8, pad_with = { x = 1.5 }, wait = "1ms", isolate = false }
-retry = { attempts = 2, first_pause = "1ms", longest_pause = "1s" }
-attempt_timeout = "2s"
-"#;
+pub const PIPELINE: &str = include_str!("../data/format-1/local.toml");
 
 pub fn dense() -> ModelBuilder {
     let rows = || Spec::f32().dim("batch").dim(2);

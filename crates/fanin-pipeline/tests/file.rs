@@ -9,7 +9,7 @@ use fanin_onnx::{Model, Partition, Strategy};
 use fanin_pipeline::{Engine, Pipeline, write_partition};
 use tempfile::TempDir;
 
-/// Format 1 with every key but ONNX Runtime's. It must always open as it stands.
+/// It must always open as it stands.
 const FORMAT_1: &str = r#"format = 1
 name = "difference"
 static_assignment = true
