@@ -51,7 +51,8 @@ pub enum ErrorKind {
     ShuttingDown,
     /// There is no Tokio runtime, it has stopped, or it lacks timers.
     RuntimeUnavailable,
-    /// A program does not fit in what is left of its device's memory, or a buffer in the host's.
+    /// A program does not fit in what is left of its device's memory, or a program, a call or a buffer
+    /// in the executor's [budget](crate::MemoryBudget).
     OutOfMemory,
     /// A device has reported a fatal fault, and no replica could take the call.
     DeviceLost,

@@ -41,6 +41,7 @@ mod executor;
 pub mod graph;
 mod input_list;
 pub mod layer;
+mod memory;
 pub mod metrics;
 pub mod outline;
 mod outputs;
@@ -76,6 +77,7 @@ pub use executor::{DeviceStatus, Executor, ExecutorBuilder, Gauges, Stuck, Stuck
 pub use graph::{Graph, GraphBuilder, Inputs, Value};
 #[doc(inline)]
 pub use layer::{Batching, Retry};
+pub use memory::{MemoryBudget, MemoryReservation};
 pub use outputs::Outputs;
 pub use plan::{Plan, Retired};
 pub use program::Program;

@@ -16,7 +16,7 @@ use crate::error::error;
 use crate::graph::NodeId;
 use crate::input_list::InputList;
 use crate::trace::Phase;
-use crate::{DType, Data, Error, Result, Tensor, TensorMut, Type};
+use crate::{DType, Data, Error, MemoryBudget, Result, Tensor, TensorMut, Type};
 
 /// One node's work for one run: its inputs, and its view of the run.
 ///
@@ -181,6 +181,12 @@ impl Call {
         shape: impl AsRef<[usize]>,
     ) -> Result<TensorMut> {
         self.claim.lease.alloc_input(self.claim.node, index, dtype, shape.as_ref())
+    }
+
+    /// The executor's budget of host memory, from which to [reserve](MemoryBudget::reserve) what the
+    /// work needs beside its outputs.
+    pub fn memory(&self) -> &MemoryBudget {
+        &self.claim.lease.plan.executor.memory
     }
 
     /// The compute pool, on which blocking closures run. They can split a loop over its threads with

@@ -17,7 +17,7 @@ use super::bookings::{Backlog, Bookings};
 use super::{Device, Health, Workers, host};
 use crate::admission::{Bounds, Turnstile};
 use crate::error::error;
-use crate::{Priority, Result};
+use crate::{MemoryBudget, Priority, Result};
 
 /// A device, with what its executor keeps for it.
 pub(crate) struct Attached {
@@ -29,6 +29,8 @@ pub(crate) struct Attached {
     pub(crate) threads: NonZeroUsize,
     pub(crate) health: Health,
     pub(crate) memory_limit: Option<u64>,
+    /// The executor's, through a handle that counts what this device holds.
+    pub(crate) budget: MemoryBudget,
     /// The one queue before the device, if it limits its calls.
     pub(super) queue: Option<Turnstile>,
     pub(super) bookings: Mutex<Bookings>,
@@ -61,6 +63,7 @@ pub(crate) struct Allotment {
     pub(crate) threads: NonZeroUsize,
     pub(crate) slots: Option<NonZeroUsize>,
     pub(crate) memory: Option<u64>,
+    pub(crate) budget: MemoryBudget,
     pub(crate) pool: Option<Pool>,
     pub(crate) use_spawn_blocking: bool,
     pub(crate) clock: Arc<AtomicU64>,
@@ -68,8 +71,17 @@ pub(crate) struct Allotment {
 
 impl Attached {
     pub(crate) fn new(device: Arc<dyn Device>, allotment: Allotment) -> Self {
-        let Allotment { group, name, threads, slots, memory, pool, use_spawn_blocking, clock } =
-            allotment;
+        let Allotment {
+            group,
+            name,
+            threads,
+            slots,
+            memory,
+            budget,
+            pool,
+            use_spawn_blocking,
+            clock,
+        } = allotment;
         Self {
             health: Health::new(name.clone()),
             group,
@@ -77,6 +89,7 @@ impl Attached {
             device,
             threads,
             memory_limit: memory,
+            budget,
             queue: slots.map(|slots| Turnstile::new(Bounds { running: slots.get(), queued: 0 })),
             bookings: Mutex::default(),
             load: Load { clock, ..Load::default() },

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use super::{Attached, Health, Reservation, Workers};
 use crate::engine::{Loaded, Loader};
 use crate::graph::{Node, Origin};
-use crate::{Data, Error, ErrorKind, Graph, Limits, Plan, Result};
+use crate::{Data, Error, ErrorKind, Graph, Limits, MemoryBudget, Plan, Result};
 
 /// Where a program is being loaded, and what the executor offers its device.
 pub struct LoadContext<'a> {
@@ -69,6 +69,12 @@ impl<'a> LoadContext<'a> {
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), with the figures, if they are not free.
     pub fn reserve_memory(&self, bytes: u64) -> Result<()> {
         self.reserved.lock().grow(bytes)
+    }
+
+    /// The executor's budget of host memory. [Hold](MemoryBudget::hold) there what the loaded program
+    /// really occupies, and keep the reservation in its kernel.
+    pub fn memory(&self) -> &MemoryBudget {
+        &self.device.budget
     }
 
     /// Loads another graph on the same executor, for the kernel to keep and run with

@@ -11,7 +11,7 @@ use super::{Executor, Shared};
 use crate::admission::Turnstile;
 use crate::device::{Allotment, Attached, CpuClaim, host};
 use crate::error::error;
-use crate::{Device, DeviceInfo, Host, Limits, Result};
+use crate::{Device, DeviceInfo, Host, Limits, MemoryBudget, Result, memory};
 
 /// The positions of the built-in devices. The application's follow.
 pub(crate) const ASYNC_DEVICE: usize = 0;
@@ -30,6 +30,7 @@ pub(crate) struct Placement {
 pub struct ExecutorBuilder {
     devices: Vec<(Arc<str>, Arc<dyn Device>)>,
     threads: Option<usize>,
+    memory: Option<u64>,
     pool: Option<Pool>,
     runtime: Option<Handle>,
     max_idle_states: usize,
@@ -47,6 +48,7 @@ impl ExecutorBuilder {
         Self {
             devices: Vec::new(),
             threads: None,
+            memory: None,
             pool: None,
             runtime: None,
             max_idle_states: 128,
@@ -100,6 +102,18 @@ impl ExecutorBuilder {
     /// at once. The default is the number of cores that the process may use.
     pub fn threads(mut self, threads: usize) -> Self {
         self.threads = Some(threads);
+        self
+    }
+
+    /// The [memory budget](MemoryBudget): how many bytes loaded programs and running calls may use
+    /// together. A call waits for what other calls have, and one that can never fit fails alone with
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
+    ///
+    /// The default is four fifths of what the process can still get when the executor is built, by the
+    /// machine's memory, its control groups and its limits on address space and data. Executors do not
+    /// know of each other, so give each its share if a process has several.
+    pub fn memory(mut self, bytes: u64) -> Self {
+        self.memory = Some(bytes);
         self
     }
 
@@ -177,6 +191,8 @@ impl ExecutorBuilder {
             Some(threads) => count(threads, format_args!("the executor's threads"))?,
             None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
         };
+        let memory =
+            MemoryBudget::new(self.memory.unwrap_or_else(|| memory::default_limit(budget)));
         let built_in: [(Arc<str>, Arc<dyn Device>); 2] = [
             (host::ASYNC.into(), Arc::new(Host::new())),
             (
@@ -210,6 +226,7 @@ impl ExecutorBuilder {
                 threads,
                 slots,
                 memory: info.memory,
+                budget: memory.for_device(),
                 pool: self.pool.clone().filter(|_| index == BLOCKING_DEVICE),
                 use_spawn_blocking: self.use_spawn_blocking,
                 clock: Arc::clone(&clock),
@@ -222,6 +239,7 @@ impl ExecutorBuilder {
             limits: self.limits,
             refuses_early: self.refuses_early,
             devices,
+            memory,
             buffers: BufferPool::new(self.max_idle_bytes),
             runtime: self.runtime,
             max_idle_states: self.max_idle_states,

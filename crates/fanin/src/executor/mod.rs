@@ -23,7 +23,7 @@ use crate::device::Attached;
 use crate::engine::{Closed, Family, Lease, Loaded, Loader};
 use crate::metrics::{self, Metrics};
 use crate::trace::{Period, Periods, Trace};
-use crate::{CancellationToken, Error, ErrorKind, Graph, Limits, Plan, Result};
+use crate::{CancellationToken, Error, ErrorKind, Graph, Limits, MemoryBudget, Plan, Result};
 
 /// Owns the devices, loads graphs on them and shuts everything down. Cheap to clone.
 ///
@@ -37,6 +37,7 @@ pub(crate) struct Shared {
     pub(crate) limits: Limits,
     pub(crate) refuses_early: bool,
     pub(crate) devices: Vec<Arc<Attached>>,
+    pub(crate) memory: MemoryBudget,
     pub(crate) buffers: BufferPool,
     pub(crate) runtime: Option<Handle>,
     pub(crate) max_idle_states: usize,
@@ -215,6 +216,11 @@ impl Executor {
     /// then, not for each request.
     pub fn gauges(&self) -> Gauges {
         Gauges::read(&self.0, &self.0.plans(), &self.runs())
+    }
+
+    /// The memory that its programs and calls share. The application may draw on it too.
+    pub fn memory(&self) -> &MemoryBudget {
+        &self.0.memory
     }
 
     /// The health, load and memory of each device that was added, in that order.

@@ -27,6 +27,10 @@ pub struct Gauges {
     pub busy_slots: usize,
     /// Execution states that wait for a run.
     pub idle_states: usize,
+    /// The size of the [memory budget](crate::MemoryBudget), in bytes.
+    pub memory_limit: u64,
+    /// The bytes of it that are in use.
+    pub memory_used: u64,
     /// The pool behind [`Call::alloc_output`](crate::Call::alloc_output).
     pub buffers: BufferStats,
     /// How many outputs have ever been copied into a caller's buffer, because their kernel did not
@@ -45,6 +49,8 @@ impl Gauges {
             queued_calls: nodes(Activity::Queued),
             busy_slots: executor.devices.iter().map(|device| device.busy_slots()).sum(),
             idle_states: plans.iter().map(|plan| plan.states.idle()).sum(),
+            memory_limit: executor.memory.limit(),
+            memory_used: executor.memory.used(),
             buffers: executor.buffers.stats(),
             output_copies: executor.output_copies.load(Relaxed),
         }
@@ -72,6 +78,8 @@ pub struct DeviceStatus {
     pub memory_used: u64,
     /// Bytes that it has for them, if it says.
     pub memory_limit: Option<u64>,
+    /// Bytes of the executor's [memory budget](crate::MemoryBudget) that its loaded programs hold.
+    pub memory_held: u64,
 }
 
 impl DeviceStatus {
@@ -83,6 +91,7 @@ impl DeviceStatus {
             total_calls: device.calls(),
             memory_used: device.memory_used(),
             memory_limit: device.memory_limit,
+            memory_held: device.budget.held_here(),
         }
     }
 }

@@ -38,6 +38,9 @@ series! {
     CALLS: Counter "device_calls_total", "Calls that have reached a device.";
     MEMORY: Gauge "device_memory_bytes", "What a device's programs have reserved.";
     MEMORY_LIMIT: Gauge "device_memory_limit_bytes", "What a device has for programs.";
+    MEMORY_HELD: Gauge "device_memory_held_bytes", "Host memory that a device's programs occupy.";
+    BUDGET: Gauge "memory_limit_bytes", "The executor's memory budget.";
+    BUDGET_USED: Gauge "memory_used_bytes", "What programs and calls have of the memory budget.";
     HEALTHY: Gauge "device_healthy", "1, or 0 for a device that is lost.";
     DEPTH: Gauge "queue_depth", "Batches in a data queue.";
     CAPACITY: Gauge "queue_capacity", "How many batches a data queue holds.";
@@ -91,13 +94,18 @@ impl Metrics {
             visit(&OUTSTANDING, &labels, device.outstanding as u64);
             visit(&CALLS, &labels, device.total_calls);
             visit(&MEMORY, &labels, device.memory_used);
-            device.memory_limit.into_iter().for_each(|limit| visit(&MEMORY_LIMIT, &labels, limit));
+            if let Some(limit) = device.memory_limit {
+                visit(&MEMORY_LIMIT, &labels, limit);
+            }
+            visit(&MEMORY_HELD, &labels, device.memory_held);
             visit(&HEALTHY, &labels, device.fault.is_none().into());
         }
         for queue in &self.queues {
             visit(&DEPTH, &[("queue", &queue.name)], queue.len as u64);
             visit(&CAPACITY, &[("queue", &queue.name)], queue.capacity as u64);
         }
+        visit(&BUDGET, &[], self.gauges.memory_limit);
+        visit(&BUDGET_USED, &[], self.gauges.memory_used);
         let buffers = self.gauges.buffers;
         visit(&HITS, &[], buffers.hits);
         visit(&MISSES, &[], buffers.misses);

@@ -4,6 +4,7 @@ mod admission;
 mod batching;
 mod bindings;
 mod branches;
+mod budget;
 mod buffers;
 mod cancellation;
 mod closures;
