@@ -1,0 +1,1 @@
+"""Generators of small graphs, for the faults of folding, fusing and planning."""

@@ -1,0 +1,1 @@
+"""Generators of cases that have one operator each."""

@@ -1,0 +1,47 @@
+"""The third opinion, for when the two engines disagree."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+
+from .case import Case
+from .dtypes import Array
+
+# Where ONNX Runtime is known to depart from the standard. ONNX's evaluator has faults of its own, so its
+# word excuses a difference only for these subjects, most of which bring a formula of their own. Read the
+# standard before adding to them.
+DEPARTURES = {
+    # `session.x64quantprecision` is no cure: it is a step of the optimiser, and only for constant weights.
+    "u8 × i8 saturates on processors without VNNI": (
+        "ConvInteger MatMulInteger QLinearConv QLinearMatMul QGemm MatMulIntegerToFloat "
+        "DynamicQuantizeMatMul dynamic_quantization"
+    ),
+    "whether NaN wins depends on its place": "MaxPool GlobalMaxPool ReduceMax ReduceMin",
+    "`auto_pad` ignores dilations": "MaxPool AveragePool LpPool",
+    "i64 goes through f64": "Pow ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare",
+    "f64 goes through f32": "DFT STFT Shrink",
+    "it overflows, or loses NaN": "LogSoftmax ReduceLogSumExp",
+    "going backwards, the greatest `end` means the beginning": "Slice",
+}
+
+
+def third_opinion(case: Case, model: onnx.ModelProto) -> dict[str, Array] | None:
+    """The outputs by the case's own formula, or else by ONNX's evaluator if that can run the model."""
+    results: Iterable[Any]
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        if case.standard:
+            results = case.standard()
+        else:
+            try:
+                results = ReferenceEvaluator(model).run(None, case.feeds)
+            except Exception:  # noqa: BLE001 - it raises whatever NumPy does.
+                return None
+    return {name: np.asarray(result) for name, result in zip(case.outputs, results, strict=False)}
+
+
+def may_overrule_ort(case: Case) -> bool:
+    return any(case.operator in subjects.split() for subjects in DEPARTURES.values())
