@@ -24,6 +24,8 @@ class Case(Builder):
         self.standard: Callable[[], Sequence[Array]] | None = None
         # Both engines use the same 8-bit instructions, and can saturate alike.
         self.agreement_suffices = True
+        # Narrows a known departure of ONNX Runtime to the cases that can show it.
+        self.ort_may_depart = True
         changes = _changes().get(subject)
         if changes:
             self.opset = self.pick(*changes)

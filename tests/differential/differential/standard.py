@@ -21,10 +21,13 @@ DEPARTURES = {
         "DynamicQuantizeMatMul dynamic_quantization"
     ),
     "whether NaN wins depends on its place": "MaxPool GlobalMaxPool ReduceMax ReduceMin",
+    "the maximum of minus infinity is finite": "MaxPool",
     "`auto_pad` ignores dilations": "MaxPool AveragePool LpPool",
     "i64 goes through f64": "Pow ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare",
     "f64 goes through f32": "DFT STFT Shrink",
     "it overflows, or loses NaN": "LogSoftmax ReduceLogSumExp",
+    "`is_causal` is ignored for one query with a past": "Attention",
+    "negative axes escape `keep_aspect_ratio_policy`, and a size that stays is not resampled": "Resize",
     "going backwards, the greatest `end` means the beginning": "Slice",
 }
 
@@ -44,4 +47,4 @@ def third_opinion(case: Case, model: onnx.ModelProto) -> dict[str, Array] | None
 
 
 def may_overrule_ort(case: Case) -> bool:
-    return any(case.operator in subjects.split() for subjects in DEPARTURES.values())
+    return case.ort_may_depart and any(case.operator in subjects.split() for subjects in DEPARTURES.values())

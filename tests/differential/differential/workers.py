@@ -45,10 +45,9 @@ class Worker:
         """The outcome of its case, if there is one by now."""
         try:
             while self.pipe.poll():
-                message: Outcome | str
                 is_final, message = self.pipe.recv()
-                if isinstance(message, str):
-                    raise RuntimeError(f"the tester itself failed on case {self.number}:\n{message}")  # noqa: TRY004
+                if not isinstance(message, Outcome):
+                    sys.exit(f"the tester itself failed on case {self.number}:\n{message}")
                 self._so_far = message
                 if is_final:
                     return self._so_far
@@ -108,5 +107,5 @@ def _serve(pipe: Connection, program: Path, seed: int, folder: Path) -> None:
         try:
             trial = Trial(catalog.make(seed, pipe.recv()))
             pipe.send((True, trial.judge(runner, lambda so_far: pipe.send((False, so_far)))))
-        except Exception:  # noqa: BLE001 - the parent raises it.
+        except Exception:  # noqa: BLE001 - the parent reports it.
             pipe.send((True, traceback.format_exc()))

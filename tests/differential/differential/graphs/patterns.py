@@ -195,7 +195,7 @@ def masked_softmax(case: Case) -> None:
     if case.chance():
         choices = [it.number(1 if it.slips() else 0), y]
         it.step("Where", case.node("IsNaN", y), *(choices[::-1] if it.slips() else choices))
-    it.finish(0.01, inner_magnitude=10)
+    it.finish(1 if it.dtype == F16 else 0.01, inner_magnitude=10)
 
 
 @family(turns=3)

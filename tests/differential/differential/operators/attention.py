@@ -83,7 +83,8 @@ def attention(case: Case) -> None:
         ]
     elif case.opset >= 24 and sizes.keys >= sizes.queries and case.chance(0.3):
         operands += [None, None, case.integers(I64, (batch,), sizes.queries, sizes.keys)]
-    shows_scores = case.chance(0.15)
+    case.ort_may_depart = bool(attributes.get("is_causal") and sizes.past and sizes.queries == 1)
+    shows_scores = not case.ort_may_depart and case.chance(0.15)
     if shows_scores:
         attributes |= case.some(qk_matmul_output_mode=(0, 1, 2, 3))
     wanted = [True, sizes.past > 0, sizes.past > 0, shows_scores]

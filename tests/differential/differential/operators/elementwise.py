@@ -6,8 +6,8 @@ import numpy as np
 
 from ..case import Case
 from ..draw import peak
-from ..dtypes import BF16, BOOL, BY_NAME, F16, F32, F64, I64, Array, DType, Shape, bounds, code, is_float
-from ..registry import microsoft, operators
+from ..dtypes import BF16, BOOL, BY_NAME, F16, F32, F64, I32, I64, Array, DType, Shape, bounds, code, is_float
+from ..registry import family, microsoft, operators
 
 SLOPES = (0.01, 0.2, 0.5, 1.0, 2.0, -0.5, 0.0)
 POSITIVE = (0.5, 1.0, 1.5, 2.0)
@@ -203,6 +203,18 @@ def cast(case: Case) -> None:
         case.exact(case.node("Cast", x, to=code(target), **attributes))
     else:
         case.exact(case.node("CastLike", x, case.plain(target, case.shape(0, 1)), **attributes))
+
+
+@family()
+def cast_there_and_back(case: Case) -> None:
+    """An engine that lacks the type in the middle must still round or wrap to it."""
+    outer = case.pick(F32, F32, F64, I32, I64)
+    middle = case.pick(F16, F16, BF16, *BY_NAME.values())
+    x = castable(case, outer, middle, case.shape())
+    if not is_float(outer) and is_float(middle):
+        x = np.asarray(x % 60_000)  # The way back must be defined too.
+    case.exact(case.node("Cast", case.node("Cast", x, to=code(middle)), to=code(outer)))
+    case.standard = lambda: [x.astype(middle).astype(outer)]
 
 
 @operators("BitCast")

@@ -25,7 +25,8 @@ def resize_attributes(case: Case, rank: int, is_integer: bool) -> dict[str, Any]
         case.opset == 11
     )
     # The standard does not say how interpolated integers are rounded.
-    modes = ["nearest"] if is_integer else ["nearest", "linear", "linear"]
+    # And ONNX Runtime interpolates no vectors.
+    modes = ["nearest"] if is_integer or rank == 1 else ["nearest", "linear", "linear"]
     modes += ["cubic"] * 2 * (not is_integer and case.opset >= 11 and rank in (2, 4))
     attributes = case.some(coordinate_transformation_mode=transforms, extrapolation_value=(0.0, 7.0))
     mode = case.pick(*modes)
@@ -97,13 +98,21 @@ def resize(case: Case) -> None:
         if min(counts) > 0 and not (is_nearest and any(hinges_on_rounding(transform, *it) for it in axes)):
             break
 
-    x = case.wild(dtype, shape) if is_nearest else case.plain(dtype, shape)
+    stays = any(
+        count == size and (scale != 1 or transform == "tf_crop_and_resize")
+        for size, scale, count in zip(sizes, scales, counts, strict=True)
+    )
+    case.ort_may_depart = stays or ("keep_aspect_ratio_policy" in attributes and min(attributes["axes"]) < 0)
+    # ONNX's evaluator multiplies even for `nearest`, so it cannot vouch for infinities or long integers.
+    x = case.wild(dtype, shape) if is_nearest and not case.ort_may_depart else case.plain(dtype, shape)
     if case.opset < 11:
         y = case.node("Resize", x, f32(scales), **attributes)
     else:
         unused = f32([]) if case.opset < 13 else None
         region = regions.T.ravel() if transform == "tf_crop_and_resize" else unused
-        target = (unused, i64(asked)) if by_sizes else (f32(scales),)
+        # With `axes`, ONNX Runtime does not load the model unless `sizes` is a constant.
+        place = case.constant if "axes" in attributes else case.place
+        target = (unused, place(i64(asked))) if by_sizes else (f32(scales),)
         y = case.node("Resize", x, region, *target, **attributes)
     if is_nearest:
         case.exact(y)
