@@ -23,6 +23,7 @@ DEPARTURES = {
     "whether NaN wins depends on its place": "MaxPool GlobalMaxPool ReduceMax ReduceMin",
     "the maximum of minus infinity is finite": "MaxPool",
     "`auto_pad` ignores dilations": "MaxPool AveragePool LpPool",
+    "`count_include_pad` counts what `ceil_mode` adds beyond the padding": "QLinearAveragePool",
     "i64 goes through f64": "Pow ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare",
     "f64 goes through f32": "DFT STFT Shrink",
     "it overflows, or loses NaN": "LogSoftmax ReduceLogSumExp",

@@ -69,6 +69,7 @@ def quantized_type(case: Case) -> DType:
 @microsoft("QuantizeLinear")
 def quantize(case: Case) -> None:
     is_standard, target, shape = case.subject == case.operator, quantized_type(case), case.shape(0, 4)
+    shape = case.usually(shape, (2, 70))
     dtype = case.usually(F32, F16) if is_standard and case.opset >= 19 else F32
     scales_shape, attributes = granularity(case, shape)
     # Dividing by a power of two is exact, so ties are true ones and must go to the even neighbour.
@@ -80,6 +81,9 @@ def quantize(case: Case) -> None:
     )
     scale, zero = scale.astype(dtype), Scheme.draw(case, target, scales_shape).zero
     x = case.wild(dtype, shape, nan=False)
+    if dtype == F32 and case.chance(0.3):
+        # Beyond i32, where a conversion in SIMD registers wraps before it can saturate.
+        x = case.sprinkle(x, [3e9, -3e9, math.inf, -math.inf], 0.2)
     names_type = is_standard and case.opset >= 21 and case.chance(0.3)
     omits_zero = (target == U8 or names_type) and case.chance(0.4)
     zero = np.zeros_like(zero) if omits_zero else zero
@@ -206,9 +210,10 @@ def quantized_where(case: Case) -> None:
     )
     result = Scheme.draw(case, dtype)
     first, second = (case.usually(Scheme.draw(case, dtype), result) for _ in range(2))
-    y = case.node(
-        case.subject, condition, a, *first.operands(case), b, *second.operands(case), *result.operands(case)
-    )
+    # ONNX Runtime crashes if only some of these are constants.
+    place = case.pick(case.constant, case.input)
+    of_a, of_b, of_result = ((place(it.scale), place(it.zero)) for it in (first, second, result))
+    y = case.node(case.subject, condition, a, *of_a, b, *of_b, *of_result)
     requantize(case, y, np.where(condition, first.real(a), second.real(b)), result)
 
 

@@ -160,10 +160,11 @@ def matmul_n_bits(case: Case) -> None:
     if case.chance(0.3):
         scales, zero = scales.ravel(), None if zero is None else zero.ravel()
     bias = case.maybe(case.plain(dtype, (columns,)), 0.3)
-    stored = [
-        it if it is None or case.chance(0.2) else case.constant(it)
-        for it in (packed(weights, bits), scales, zero)
-    ]
+    # At level 4, ONNX Runtime answers with zeros if the weights are constants and their scales are not.
+    place = (
+        case.constant if attributes.get("accuracy_level") == 4 else case.usually(case.constant, case.place)
+    )
+    stored = [None if it is None else place(it) for it in (packed(weights, bits), scales, zero)]
     stored += [None, None if bias is None else case.constant(bias)]
     y = case.node(case.subject, a, *stored, K=terms, N=columns, bits=bits, block_size=block, **attributes)
     case.close(y, magnitude=product_magnitude(a, scales, terms) * 2 ** (bits - 1) + peak(bias))
