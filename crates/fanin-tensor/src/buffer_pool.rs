@@ -99,7 +99,8 @@ impl BufferPool {
 
         self.0.lent_bytes.fetch_add(bytes, Relaxed);
         let loan = Some(Loan { pool: Arc::downgrade(&self.0), bytes });
-        let storage = Storage::Owned { store: T::erase(Store::Vec(elements)), loan };
+        let storage =
+            Storage::Owned { store: T::erase(Store::Vec(elements)), loan, attached: None };
         Ok(TensorMut(Tensor::assemble(T::DTYPE, shape, len, storage)))
     }
 

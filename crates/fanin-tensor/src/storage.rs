@@ -35,6 +35,8 @@ pub(crate) enum Storage {
     Owned {
         store: AnyStore,
         loan: Option<Loan>,
+        /// See [`TensorMut::attach`](crate::TensorMut::attach).
+        attached: Option<Box<dyn Send + Sync>>,
     },
     /// `base` is never a view, so views of views do not form chains.
     View {
@@ -46,13 +48,13 @@ pub(crate) enum Storage {
 
 impl Storage {
     pub(crate) fn owned<T: Element>(store: Store<T>) -> Self {
-        Self::Owned { store: T::erase(store), loan: None }
+        Self::Owned { store: T::erase(store), loan: None, attached: None }
     }
 }
 
 impl Drop for Storage {
     fn drop(&mut self) {
-        if let Self::Owned { store, loan } = self
+        if let Self::Owned { store, loan, .. } = self
             && let Some(loan) = loan.take()
         {
             loan.repay(std::mem::replace(store, AnyStore::U8(Store::Vec(Vec::new()))));

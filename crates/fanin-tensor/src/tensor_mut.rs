@@ -154,6 +154,14 @@ impl TensorMut {
         self.0
     }
 
+    /// Keeps `guard` until the last tensor that uses this buffer is dropped, as an account of its memory
+    /// needs. Any earlier guard is dropped.
+    pub fn attach(&mut self, guard: impl Send + Sync + 'static) {
+        if let Storage::Owned { attached, .. } = &mut self.header().storage {
+            *attached = Some(Box::new(guard));
+        }
+    }
+
     /// The elements, copied only out of a foreign owner. A pooled buffer leaves its pool for good.
     ///
     /// # Errors

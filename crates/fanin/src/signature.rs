@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{Data, Dim, Tensor, Type};
+use crate::{Data, Dim, Spec, Tensor, Type};
 
 /// A name and a type: one input or output of a kernel or a graph.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,12 +12,21 @@ pub struct Port {
     pub(crate) name: Arc<str>,
     pub(crate) ty: Type,
     pub(crate) is_optional: bool,
+    hint: Hint,
+}
+
+/// How much of a port's shape only describes its tensors, and is not checked against them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Hint {
+    None,
+    Names,
+    Shape,
 }
 
 impl Port {
-    /// A port that carries `ty`, usually a [`Spec`](crate::Spec).
+    /// A port that carries `ty`, usually a [`Spec`].
     pub fn new(name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
-        Self { name: name.into(), ty: ty.into(), is_optional: false }
+        Self { name: name.into(), ty: ty.into(), is_optional: false, hint: Hint::None }
     }
 
     pub(crate) fn optional(self) -> Self {
@@ -34,16 +43,49 @@ impl Port {
         &self.name
     }
 
-    /// What the port carries.
+    /// What the port is declared to carry.
     pub fn ty(&self) -> &Type {
         &self.ty
+    }
+
+    /// Whether some of its shape is a [hint](Signature::hinted), which its tensors may contradict.
+    pub fn is_hinted(&self) -> bool {
+        self.hint != Hint::None
+    }
+
+    /// What the port is sure to carry: its [type](Port::ty) without the [hints](Signature::hinted).
+    pub fn checked_ty(&self) -> Type {
+        match (self.hint, self.ty.spec()) {
+            (Hint::Names, _) => self.ty.without_names(),
+            (Hint::Shape, Some(spec)) => spec.dtype().map_or_else(Spec::any, Spec::of).into(),
+            _ => self.ty.clone(),
+        }
+    }
+
+    /// Whether some value could pass through both.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.checked_ty().overlaps(&other.checked_ty())
+    }
+
+    /// This port's type, under another name.
+    pub(crate) fn named(&self, name: Arc<str>) -> Self {
+        Self { name, ..self.clone() }
+    }
+
+    pub(crate) fn without_names(&self) -> Self {
+        Self { ty: self.ty.without_names(), ..self.clone() }
     }
 
     /// On a mismatch, gives the port's name, what was expected and what came.
     #[inline]
     pub(crate) fn check(&self, data: &Data) -> Result<(), String> {
         let fits = self.ty.admits(data) || self.is_optional && data.is_absent();
-        if fits { Ok(()) } else { Err(self.mismatch(data)) }
+        if fits { Ok(()) } else { self.check_without_hints(data) }
+    }
+
+    #[cold]
+    fn check_without_hints(&self, data: &Data) -> Result<(), String> {
+        if self.checked_ty().admits(data) { Ok(()) } else { Err(self.mismatch(data)) }
     }
 
     #[cold]
@@ -110,6 +152,15 @@ impl Signature {
         self
     }
 
+    /// Makes hints of the shapes of the outputs declared so far, and of the names of the inputs'
+    /// dimensions, as suits a file whose exporter may have got them wrong. Hints show in outlines and
+    /// guide [padding](crate::Batching::pad), but no wiring and no call is refused for them.
+    pub fn hinted(mut self) -> Self {
+        self.inputs.iter_mut().for_each(|port| port.hint = Hint::Names);
+        self.outputs.iter_mut().for_each(|port| port.hint = Hint::Shape);
+        self
+    }
+
     /// The inputs, in the order of [`Call::input`](crate::Call::input).
     pub fn inputs(&self) -> &[Port] {
         &self.inputs
@@ -162,6 +213,7 @@ impl<'a> Checker<'a> {
         for (dim, &extent) in dims.iter().zip(tensor.shape()) {
             let Dim::Named(name) = dim else { continue };
             match self.named.iter().find(|known| known.name == name) {
+                _ if port.is_hinted() => {}
                 None => self.named.push(NamedExtent { name, extent, set_by: port }),
                 Some(known) if known.extent == extent => {}
                 Some(known) => {

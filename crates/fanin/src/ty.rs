@@ -3,7 +3,7 @@
 use std::any::{TypeId, type_name};
 use std::fmt;
 
-use crate::{Spec, Tensor};
+use crate::{Dim, Spec, Tensor};
 
 /// What an edge may carry.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +31,15 @@ impl Type {
             Self::Tensor(spec) => Some(spec),
             Self::Rust(_) => None,
         }
+    }
+
+    /// The same, with each named dimension free.
+    pub(crate) fn without_names(&self) -> Self {
+        let Some((spec, dims)) = self.spec().and_then(|spec| Some((spec, spec.dims()?))) else {
+            return self.clone();
+        };
+        let unnamed = |dim: &Dim| if let Dim::Named(_) = dim { Dim::Free } else { dim.clone() };
+        spec.clone().shape(dims.iter().map(unnamed)).into()
     }
 
     pub(crate) fn overlaps(&self, other: &Self) -> bool {

@@ -153,11 +153,12 @@ impl Call {
 
     /// Zeroed memory for the output at `index`, to fill and return in the reply. It is the
     /// caller's own buffer if the request gave one, then [memory](crate::Device::alloc_host) of a
-    /// device that reads it, and otherwise comes from the executor's pool.
+    /// device that reads it, and otherwise comes from the executor's pool. From 1 MiB, it counts
+    /// against the [memory budget](Call::memory) until the tensor is dropped.
     ///
     /// # Errors
-    /// If the size overflows, memory runs out, or the caller's buffer is of another type or too
-    /// small.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the budget or the system has no room for it.
+    /// Also if the size overflows, or the caller's buffer is of another type or too small.
     pub fn alloc_output(
         &self,
         index: usize,
@@ -173,7 +174,8 @@ impl Call {
     /// supplies some.
     ///
     /// # Errors
-    /// If the size overflows or memory runs out.
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the budget or the system has no room for it.
+    /// Also if the size overflows.
     pub fn alloc_input(
         &self,
         index: usize,

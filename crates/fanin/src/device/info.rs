@@ -59,6 +59,7 @@ pub struct KernelInfo {
     signature: Option<Signature>,
     pub(crate) space: Option<MemorySpace>,
     pub(crate) peers: Vec<MemorySpace>,
+    couples_rows: bool,
 }
 
 impl KernelInfo {
@@ -80,6 +81,19 @@ impl KernelInfo {
     pub fn peer(mut self, space: MemorySpace) -> Self {
         self.peers.push(space);
         self
+    }
+
+    /// Says that the answer for one row depends on the call's other rows, as when all are quantised
+    /// with one scale. [Batching](crate::Batching) then neither joins its calls, nor splits or pads them.
+    #[must_use]
+    pub fn with_coupled_rows(mut self, couples: bool) -> Self {
+        self.couples_rows = couples;
+        self
+    }
+
+    /// Whether the answer for one row [depends on the others](KernelInfo::with_coupled_rows).
+    pub fn couples_rows(&self) -> bool {
+        self.couples_rows
     }
 
     /// The kernel's inputs and outputs, if it declares them.

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use crate::graph::Selector;
 use crate::{
-    Call, Data, Dim, Graph, Kernel, KernelInfo, Plan, Port, Reply, Request, Signature, Type,
-    async_trait,
+    Call, Data, Graph, Kernel, KernelInfo, Plan, Port, Reply, Request, Signature, async_trait,
 };
 
 /// The payload of [`Program::graph`](crate::Program::graph).
@@ -14,19 +13,11 @@ pub(crate) struct Subgraph(pub(crate) Graph);
 pub(super) fn kernel(plan: Plan) -> Arc<dyn Kernel> {
     let loaded = plan.current();
     let inputs: Vec<_> = loaded.graph.inputs().cloned().collect();
-    let outputs =
-        loaded.outputs().into_iter().map(|port| Port { ty: without_names(&port.ty), ..port });
-    let signature = Signature::from_ports(inputs, outputs.collect());
-    Arc::new(Nested { plan, info: signature.clone().into(), signature })
-}
-
-/// An output's dimension names are those of the kernel that made it, and may clash with the inputs'.
-fn without_names(ty: &Type) -> Type {
-    let Some((spec, dims)) = ty.spec().and_then(|spec| Some((spec, spec.dims()?))) else {
-        return ty.clone();
-    };
-    let unnamed = |dim: &Dim| if let Dim::Named(_) = dim { Dim::Free } else { dim.clone() };
-    spec.clone().shape(dims.iter().map(unnamed)).into()
+    // An output's dimension names are those of the kernel that made it, and may clash with the inputs'.
+    let outputs = loaded.outputs().iter().map(Port::without_names).collect();
+    let signature = Signature::from_ports(inputs, outputs);
+    let info = KernelInfo::from(signature.clone()).with_coupled_rows(loaded.couples_rows);
+    Arc::new(Nested { plan, info, signature })
 }
 
 struct Nested {

@@ -22,7 +22,12 @@ use crate::device::Desk;
 use crate::executor::Shared;
 use crate::graph::{Names, NodeId, Origin, ValueId};
 use crate::metrics::Meters;
-use crate::{DType, Error, Graph, Kernel, Port, Result, Signature, TensorError, TensorMut};
+use crate::{
+    DType, Error, Graph, Kernel, Port, Result, Signature, TensorError, TensorMut, with_element,
+};
+
+/// Smaller buffers are left to the budget's headroom, which spares most calls a shared counter.
+const SMALLEST_COUNTED: u64 = 1 << 20;
 
 /// Indices into the executor's devices.
 pub(super) type Devices = SmallVec<[usize; 2]>;
@@ -68,6 +73,8 @@ pub(crate) struct Loaded {
     pub(crate) executor: Proven<Arc<Shared>>,
     /// For each node, where it is loaded.
     pub(super) desks: Vec<Vec<Arc<Desk>>>,
+    /// Whether any of its kernels [couples rows](crate::KernelInfo::couples_rows).
+    pub(crate) couples_rows: bool,
     /// Whether its calls are timed.
     pub(super) is_measured: bool,
     /// The plans that its nodes' kernels run.
@@ -106,8 +113,28 @@ impl Loaded {
         self.wiring[node].readers
     }
 
-    /// Zeroed host memory for `value`, from one of its devices if any supplies it.
+    /// Zeroed host memory for `value`, which counts against the memory budget if it is large.
     pub(crate) fn alloc(
+        &self,
+        value: Option<ValueId>,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<TensorMut> {
+        let len = shape.iter().try_fold(1_isize, |len, &it| len.checked_mul(it.try_into().ok()?));
+        let element = with_element!(dtype, T => size_of::<T>() as u64);
+        let bytes = len.map(|len| element.saturating_mul(len as u64));
+        // A shape that overflows is an error of its own.
+        let Some(bytes @ SMALLEST_COUNTED..) = bytes else {
+            return Ok(self.zeros(value, dtype, shape)?);
+        };
+        let held = self.executor.memory.hold_tensor(bytes)?;
+        let mut buffer = self.zeros(value, dtype, shape)?;
+        buffer.attach(held);
+        Ok(buffer)
+    }
+
+    /// From one of the value's devices if any supplies memory, and otherwise from the pool.
+    fn zeros(
         &self,
         value: Option<ValueId>,
         dtype: DType,
@@ -123,9 +150,7 @@ impl Loaded {
     /// The graph's outputs, under their own names.
     pub(crate) fn outputs(&self) -> Vec<Port> {
         let outputs = self.graph.output_names().zip(self.graph.output_ids());
-        outputs
-            .map(|(name, value)| Port { name: name.into(), ..self.ports[value].clone() })
-            .collect()
+        outputs.map(|(name, value)| self.ports[value].named(name.into())).collect()
     }
 
     pub(crate) fn is_constant(&self, node: NodeId, input: usize) -> bool {
@@ -178,10 +203,12 @@ impl Loader<'_> {
         let mut ports: Vec<Port> = graph.values().iter().map(|value| value.port.clone()).collect();
         let (mut wiring, mut kernels) = (Vec::new(), Vec::new());
         let (mut desks, mut inner_plans) = (Vec::new(), Vec::new());
+        let mut couples_rows = false;
         for (id, (node, devices)) in graph.nodes().iter().zip(&mut devices).enumerate() {
             let loading = async {
                 let placing = Placing::load(self, node, devices, is_measured).await?;
                 let wired = wire(node, placing.signature(), &mut ports)?;
+                couples_rows |= placing.couples_rows();
                 desks.push(placing.desks());
                 inner_plans.extend(placing.inner_plans.iter().map(|plan| (id, plan.clone())));
                 kernels.push(placing.finish(self, node, &wired, &ports)?);
@@ -215,6 +242,7 @@ impl Loader<'_> {
             ports,
             executor: Proven::new(executor.clone()),
             desks,
+            couples_rows,
             is_measured,
             inner_plans,
             next_lane: 0.into(),

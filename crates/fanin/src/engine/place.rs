@@ -131,6 +131,10 @@ impl Placing {
         self.replicas.first()?.copies[0].kernel.info().signature()
     }
 
+    pub(super) fn couples_rows(&self) -> bool {
+        self.replicas.iter().any(|replica| replica.copies[0].kernel.info().couples_rows())
+    }
+
     pub(super) fn desks(&self) -> Vec<Arc<Desk>> {
         self.replicas.iter().map(|replica| replica.desk.clone()).collect()
     }
@@ -155,8 +159,9 @@ impl Placing {
                     is_constant: matches!(loader.graph.value(value).origin, Origin::Constant(_)),
                 };
                 let inputs = (0..count).map(|index| wiring.value_at(index).map(input)).collect();
+                let info = kernel.info().clone().with_coupled_rows(self.couples_rows());
                 let site = Site::new(node.name.clone(), inputs, Replicas::new(self.replicas));
-                Target::Layered(layers.wrap(&site, kernel.info())?)
+                Target::Layered(layers.wrap(&site, &info)?)
             }
             None if self.is_plain_closure && wiring.guard.is_none() => Target::Direct(kernel),
             None => Target::Replicas(Box::new(Replicas::new(self.replicas))),

@@ -9,7 +9,7 @@ use super::lease::Results;
 use crate::error::error;
 use crate::graph::{NodeId, ValueId};
 use crate::outputs::OutputList;
-use crate::{DType, Data, Error, Outputs, Result, Tensor, TensorError, TensorMut};
+use crate::{DType, Data, Error, ErrorKind, Outputs, Result, Tensor, TensorError, TensorMut};
 
 impl Lease {
     pub(super) fn wants_on_host(&self, index: usize) -> bool {
@@ -64,12 +64,18 @@ impl Lease {
             Some(buffers.swap_remove(buffers.iter().position(|(known, _)| *known == value)?))
         });
         match callers {
-            Some((value, mut buffer)) => {
-                buffer.reset(dtype, shape).map_err(|cause| self.unfit_buffer(value, &cause))?;
-                Ok(buffer)
+            Some((value, mut buffer)) => match buffer.reset(dtype, shape) {
+                Ok(()) => Ok(buffer),
+                Err(cause) => {
+                    // The kernel may have guessed the shape, and go on to ask for another.
+                    self.results.lock().buffers.push((value, buffer));
+                    Err(self.unfit_buffer(value, &cause))
+                }
+            },
+            None => {
+                let buffer = self.plan.alloc(value, dtype, shape);
+                buffer.map_err(|cause| no_buffer("output", index, &cause))
             }
-            None => (self.plan.alloc(value, dtype, shape))
-                .map_err(|cause| error!(KernelFailed, "output {index}: {cause}")),
         }
     }
 
@@ -81,7 +87,7 @@ impl Lease {
         shape: &[usize],
     ) -> Result<TensorMut> {
         let buffer = self.plan.alloc(self.plan.wiring[node].value_at(index), dtype, shape);
-        buffer.map_err(|cause| error!(KernelFailed, "input {index}: {cause}"))
+        buffer.map_err(|cause| no_buffer("input", index, &cause))
     }
 
     fn unfit_buffer(&self, value: ValueId, cause: &TensorError) -> Error {
@@ -112,5 +118,14 @@ impl Lease {
             *output = buffer.into();
         }
         Ok(Outputs::new(self.id, self.schedule.clone(), outputs))
+    }
+}
+
+/// A shape that makes no sense is the kernel's fault, and not the request's.
+#[cold]
+fn no_buffer(side: &str, index: usize, cause: &Error) -> Error {
+    match cause.kind() {
+        ErrorKind::OutOfMemory => error!(OutOfMemory, "{side} {index}: {cause}"),
+        _ => error!(KernelFailed, "{side} {index}: {cause}"),
     }
 }

@@ -148,7 +148,7 @@ fn wire_inputs(node: &Node, declared: &[Port], ports: &[Port]) -> Result<ByPort>
             None => return Err(error!(InvalidGraph, "input {:?} is not wired", port.name)),
         };
         let given = &ports[value];
-        if !port.ty.overlaps(&given.ty) {
+        if !port.overlaps(given) {
             return Err(error!(
                 InvalidGraph,
                 "input {:?}: expected {}, but {:?} is {}", port.name, port.ty, given.name, given.ty
@@ -177,16 +177,15 @@ fn wire_outputs(node: &Node, declared: &[Port], ports: &mut [Port]) -> Result<By
 
     for (port, value) in declared.iter().zip(&wired) {
         let Some(value) = value else { continue };
-        let ty = &mut ports[*value].ty;
-        if !ty.overlaps(&port.ty) {
-            let Port { name, ty: returned, .. } = port;
+        let own = &mut ports[*value];
+        if !own.overlaps(port) {
+            let (Port { name, ty: returned, .. }, ty) = (port, &own.ty);
             return Err(error!(
                 InvalidGraph,
                 "output {name:?}: expected {ty}, but the kernel returns {returned}"
             ));
         }
-        *ty = port.ty.clone();
-        ports[*value].is_optional = port.is_optional;
+        *own = port.named(own.name.clone());
     }
     Ok(wired)
 }

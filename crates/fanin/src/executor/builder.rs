@@ -30,11 +30,11 @@ pub(crate) struct Placement {
 pub struct ExecutorBuilder {
     devices: Vec<(Arc<str>, Arc<dyn Device>)>,
     threads: Option<usize>,
-    memory: Option<u64>,
+    memory: Option<MemoryBudget>,
     pool: Option<Pool>,
     runtime: Option<Handle>,
     max_idle_states: usize,
-    max_idle_bytes: usize,
+    max_idle_bytes: Option<usize>,
     fuse_chains: bool,
     use_spawn_blocking: bool,
     placement: Placement,
@@ -52,7 +52,7 @@ impl ExecutorBuilder {
             pool: None,
             runtime: None,
             max_idle_states: 128,
-            max_idle_bytes: 256 << 20,
+            max_idle_bytes: None,
             fuse_chains: false,
             use_spawn_blocking: false,
             limits: Limits::new(),
@@ -111,9 +111,15 @@ impl ExecutorBuilder {
     ///
     /// The default is four fifths of what the process can still get when the executor is built, by the
     /// machine's memory, its control groups and its limits on address space and data. Executors do not
-    /// know of each other, so give each its share if a process has several.
+    /// know of each other, so let them [share one](Self::share_memory) if a process has several.
     pub fn memory(mut self, bytes: u64) -> Self {
-        self.memory = Some(bytes);
+        self.memory = Some(MemoryBudget::new(bytes));
+        self
+    }
+
+    /// Draws on [another executor's budget](Executor::memory), in place of one of its own.
+    pub fn share_memory(mut self, budget: &MemoryBudget) -> Self {
+        self.memory = Some(budget.another_handle());
         self
     }
 
@@ -138,9 +144,10 @@ impl ExecutorBuilder {
         self
     }
 
-    /// How many bytes of tensor buffers are kept for reuse. The default is 256 MiB.
+    /// How many bytes of tensor buffers are kept for reuse. The default is 256 MiB, or a sixteenth of the
+    /// [memory budget](Self::memory) if that is less.
     pub fn max_idle_bytes(mut self, bytes: usize) -> Self {
-        self.max_idle_bytes = bytes;
+        self.max_idle_bytes = Some(bytes);
         self
     }
 
@@ -192,7 +199,9 @@ impl ExecutorBuilder {
             None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
         };
         let memory =
-            MemoryBudget::new(self.memory.unwrap_or_else(|| memory::default_limit(budget)));
+            self.memory.unwrap_or_else(|| MemoryBudget::new(memory::default_limit(budget)));
+        let max_idle_bytes =
+            (self.max_idle_bytes).unwrap_or_else(|| (memory.limit() / 16).min(256 << 20) as usize);
         let built_in: [(Arc<str>, Arc<dyn Device>); 2] = [
             (host::ASYNC.into(), Arc::new(Host::new())),
             (
@@ -226,7 +235,7 @@ impl ExecutorBuilder {
                 threads,
                 slots,
                 memory: info.memory,
-                budget: memory.for_device(),
+                budget: memory.another_handle(),
                 pool: self.pool.clone().filter(|_| index == BLOCKING_DEVICE),
                 use_spawn_blocking: self.use_spawn_blocking,
                 clock: Arc::clone(&clock),
@@ -240,7 +249,7 @@ impl ExecutorBuilder {
             refuses_early: self.refuses_early,
             devices,
             memory,
-            buffers: BufferPool::new(self.max_idle_bytes),
+            buffers: BufferPool::new(max_idle_bytes),
             runtime: self.runtime,
             max_idle_states: self.max_idle_states,
             fuse_chains: self.fuse_chains,

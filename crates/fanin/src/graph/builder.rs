@@ -53,6 +53,12 @@ impl GraphBuilder {
         self.add_value("an input", Port::new(name, spec), Origin::Input)
     }
 
+    /// Declares a tensor that requests supply for a kernel's input `port`. It has that port's name and
+    /// type, and its [hints](crate::Signature::hinted) stay hints.
+    pub fn input_for(&mut self, port: &Port) -> Value {
+        self.add_value("an input", port.clone(), Origin::Input)
+    }
+
     /// Declares a Rust value that requests supply.
     pub fn input_value<T: Send + Sync + 'static>(&mut self, name: impl Into<Arc<str>>) -> Value<T> {
         self.add_value("an input", Port::new(name, Type::of::<T>()), Origin::Input)

@@ -45,7 +45,7 @@ impl MemoryBudget {
     }
 
     /// The same budget, with its own count of what is held.
-    pub(crate) fn for_device(&self) -> Self {
+    pub(crate) fn another_handle(&self) -> Self {
         Self { ledger: self.ledger.clone(), held: Arc::default() }
     }
 
@@ -63,7 +63,7 @@ impl MemoryBudget {
         self.ledger.used()
     }
 
-    /// The bytes that are [held](Self::hold). The limit less these is the most that one call can get.
+    /// The bytes that are [held](Self::hold), by programs and by large tensors. The limit less these is the most that one call can get.
     pub fn held(&self) -> u64 {
         self.ledger.lasting()
     }
@@ -105,6 +105,16 @@ impl MemoryBudget {
     pub fn hold(&self, bytes: u64) -> Result<MemoryReservation> {
         let mut reservation = self.reservation(Term::Lasting);
         if reservation.try_grow(bytes) { Ok(reservation) } else { Err(self.refuse_holder(bytes)) }
+    }
+
+    /// Holds the bytes of a tensor, which cannot wait for them. So that an ordinary one is not refused
+    /// while a large call has the budget, tensors may overdraw it by a little.
+    pub(crate) fn hold_tensor(&self, bytes: u64) -> Result<MemoryReservation> {
+        if !self.ledger.try_take_lasting(bytes, self.limit() / 32) {
+            return Err(self.refuse_holder(bytes));
+        }
+        self.held.fetch_add(bytes, Relaxed);
+        Ok(MemoryReservation { budget: self.clone(), bytes, term: Term::Lasting })
     }
 
     fn reservation(&self, term: Term) -> MemoryReservation {
@@ -174,7 +184,9 @@ impl MemoryReservation {
         let MemoryBudget { ledger, held } = &self.budget;
         match self.term {
             Term::Call { opened } if ledger.try_take(bytes, opened) => {}
-            Term::Lasting if ledger.try_take_lasting(bytes) => _ = held.fetch_add(bytes, Relaxed),
+            Term::Lasting if ledger.try_take_lasting(bytes, 0) => {
+                _ = held.fetch_add(bytes, Relaxed)
+            }
             _ => return false,
         }
         self.bytes += bytes;

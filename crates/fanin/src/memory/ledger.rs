@@ -68,7 +68,7 @@ impl Ledger {
     /// Takes `bytes` for a claim that was `opened` in that epoch, unless a waiter is ahead of it.
     pub(super) fn try_take(&self, bytes: u64, opened: u64) -> bool {
         let is_behind_a_waiter = opened % 2 == 1 && opened == self.epoch();
-        bytes == 0 || (!is_behind_a_waiter && self.add(bytes))
+        bytes == 0 || (!is_behind_a_waiter && self.add(bytes, self.limit))
     }
 
     /// Waits for its turn and then for `bytes`. `false` once they can never be free.
@@ -76,7 +76,7 @@ impl Ledger {
         let _turn = self.front.lock().await;
         let _waiting = self.epoch.begin_waiting();
         while bytes <= self.for_calls() {
-            if self.add(bytes) {
+            if self.add(bytes, self.limit) {
                 return true;
             }
             self.changed.notified().await;
@@ -84,8 +84,10 @@ impl Ledger {
         false
     }
 
-    pub(super) fn try_take_lasting(&self, bytes: u64) -> bool {
-        let fits = bytes == 0 || self.add(bytes);
+    /// Takes `bytes` that outlast calls. What running calls have may push the sum `overdraft` past the limit.
+    pub(super) fn try_take_lasting(&self, bytes: u64, overdraft: u64) -> bool {
+        let ceiling = self.limit.saturating_add(overdraft);
+        let fits = bytes == 0 || (bytes <= self.for_calls() && self.add(bytes, ceiling));
         if fits {
             self.lasting.fetch_add(bytes, SeqCst);
             // What the waiter wants may have become impossible.
@@ -104,8 +106,8 @@ impl Ledger {
         self.give_back(bytes);
     }
 
-    fn add(&self, bytes: u64) -> bool {
-        let fits = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
+    fn add(&self, bytes: u64, ceiling: u64) -> bool {
+        let fits = |used: u64| used.checked_add(bytes).filter(|&sum| sum <= ceiling);
         self.used.fetch_update(SeqCst, SeqCst, fits).is_ok()
     }
 

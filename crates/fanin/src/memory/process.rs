@@ -11,7 +11,20 @@ const STACK_OF_A_THREAD: u64 = 2 << 20;
 /// get. The rest is for what nobody counts, such as requests, idle buffers and fragmentation.
 pub(crate) fn default_limit(threads: NonZeroUsize) -> u64 {
     let system = System(|path: &Path| std::fs::read_to_string(path).ok());
-    system.room(threads.get() as u64).map_or(u64::MAX, |room| room / 5 * 4)
+    system.room(threads.get() as u64).or_else(machine).map_or(u64::MAX, |room| room / 5 * 4)
+}
+
+/// The machine's memory, on a system that has no `/proc` to tell it.
+#[cfg(any(target_os = "macos", windows))]
+fn machine() -> Option<u64> {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    Some(system.total_memory()).filter(|&bytes| bytes > 0)
+}
+
+#[cfg(not(any(target_os = "macos", windows)))]
+fn machine() -> Option<u64> {
+    None
 }
 
 /// Linux's accounts of the process, behind a function that reads a file.

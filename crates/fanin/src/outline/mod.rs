@@ -90,9 +90,7 @@ impl Outline {
             inputs: graph.inputs().cloned().collect(),
             constants: constants.map(|value| value.port.clone()).collect(),
             nodes: graph.nodes().iter().map(node).collect(),
-            outputs: outputs
-                .map(|(name, id)| Port { name: name.into(), ..ports[id].clone() })
-                .collect(),
+            outputs: outputs.map(|(name, id)| ports[id].named(name.into())).collect(),
             returned: graph.output_ids().map(name).collect(),
         }
     }

@@ -17,8 +17,8 @@ use crate::error::error;
 use crate::graph::Key;
 use crate::outline::Outline;
 use crate::{
-    Error, ErrorKind, Executor, Graph, IntoRequest, Port, Request, Result, Run, Runs, Sequence,
-    Spec, Tensor, TensorMut,
+    Error, Executor, Graph, IntoRequest, Port, Request, Result, Run, Runs, Sequence, Spec, Tensor,
+    TensorMut,
 };
 
 /// A graph that is loaded on its devices and ready to run. Cheap to clone.
@@ -79,7 +79,7 @@ impl Plan {
     /// ```
     ///
     /// # Errors
-    /// If `in_flight` is zero, the only item is [`InvalidOptions`](ErrorKind::InvalidOptions).
+    /// If `in_flight` is zero, the only item is [`InvalidOptions`](crate::ErrorKind::InvalidOptions).
     pub fn stream<S: Stream<Item: IntoRequest>>(&self, requests: S, in_flight: usize) -> Runs<S> {
         Runs::new(self.clone(), requests, in_flight)
     }
@@ -109,7 +109,7 @@ impl Plan {
             .ok_or_else(|| error!(InvalidInput, "{name:?} has no element type: it is {ty}"))?;
         let buffer = plan.alloc(Some(value), dtype, shape.as_ref());
         buffer.map_err(|cause| {
-            Error::caused_by(ErrorKind::of_tensor(&cause), format!("a buffer for {name:?}"), cause)
+            Error::caused_by(cause.kind(), format!("a buffer for {name:?}"), cause)
         })
     }
 

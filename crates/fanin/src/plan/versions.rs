@@ -99,10 +99,10 @@ fn check_interface(old: &Loaded, new: &Loaded) -> Result<()> {
     let (old_inputs, new_inputs) = (inputs(old), inputs(new));
     let sides = [("input", &old_inputs, &new_inputs), ("output", &old.outputs(), &new.outputs())];
     for (side, old, new) in sides {
-        for Port { name, ty, .. } in old {
+        for old @ Port { name, ty, .. } in old {
             match new.iter().find(|port| port.name == *name) {
                 None => return problem(format_args!("it has no {side} {name:?}")),
-                Some(port) if port.ty.overlaps(ty) && !(side == "input" && narrows(port, ty)) => {}
+                Some(port) if port.overlaps(old) && !(side == "input" && narrows(port, ty)) => {}
                 Some(port) => {
                     return problem(format_args!("{side} {name:?} is {}, not {ty}", port.ty));
                 }

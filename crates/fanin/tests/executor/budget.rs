@@ -4,8 +4,8 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use fanin::{
-    Call, Device, ErrorKind, Executor, Graph, Kernel, KernelInfo, LoadContext, MemoryBudget,
-    MemoryReservation, Program, Reply, async_trait,
+    Call, DType, Device, ErrorKind, Executor, Graph, Kernel, KernelInfo, LoadContext, MemoryBudget,
+    MemoryReservation, Program, Reply, Request, async_trait,
 };
 use futures::FutureExt;
 
@@ -146,4 +146,37 @@ async fn devices_share_the_budget_and_each_shows_what_it_holds() {
 
     executor.shutdown().await;
     assert_eq!(executor.memory().used(), 0);
+}
+
+#[tokio::test]
+async fn a_large_output_counts_while_it_lives_and_one_past_the_budget_is_refused() {
+    const MIB: usize = 1 << 20;
+    let mut graph = Graph::builder("zeros");
+    let len = graph.input_value::<usize>("len");
+    let zeros = graph.task("zeros", len, async |len: usize, call| {
+        Ok(call.alloc_output(0, DType::U8, [len])?.freeze())
+    });
+    graph.output("zeros", zeros);
+    let executor = Executor::builder().memory(64 << 20).build().unwrap();
+    let plan = executor.load(&graph.build().unwrap()).await.unwrap();
+    let run = |bytes: usize| plan.run(Request::new().value(len, bytes));
+
+    let kept = run(3 * MIB).await.unwrap();
+    assert_eq!(executor.memory().used(), 3 << 20);
+    for bytes in [62 * MIB, 1 << 40] {
+        assert_eq!(run(bytes).await.unwrap_err().kind(), ErrorKind::OutOfMemory);
+    }
+    drop(kept);
+    assert_eq!(executor.memory().used(), 0);
+
+    let _large_call = reserved(executor.memory(), 64 << 20);
+    assert_eq!(run(MIB).await.unwrap().tensor("zeros").unwrap().len(), MIB);
+}
+
+#[test]
+fn executors_can_share_a_budget() {
+    let first = budget(100);
+    let second = Executor::builder().share_memory(&first).build().unwrap();
+    let _weights = first.hold(60).unwrap();
+    assert_eq!((second.memory().limit(), second.memory().used()), (100, 60));
 }

@@ -13,6 +13,7 @@ mod devices;
 mod failures;
 mod foresight;
 mod graphs;
+mod hints;
 mod layers;
 mod metrics;
 mod mixed;

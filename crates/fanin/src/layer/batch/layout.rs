@@ -18,6 +18,8 @@ pub(super) struct Layout {
     pub(super) inputs: Vec<Input>,
     pub(super) outputs: Vec<Axes>,
     padded_dims: usize,
+    /// Whether an output is hinted to have a number of rows that could be mistaken for a batch's.
+    pub(super) has_doubtful_rows: bool,
 }
 
 pub(super) struct Input {
@@ -43,6 +45,11 @@ pub(super) struct Form {
 }
 
 impl Form {
+    /// Says nothing of the padded dimensions, so no output is checked or trimmed by them.
+    pub(super) fn of_rows(rows: usize) -> Self {
+        Self { rows, extents: Shape::new() }
+    }
+
     pub(super) fn plus(&self, other: &Self) -> Self {
         let extents = self.extents.iter().zip(&other.extents).map(|(&a, &b)| a.max(b));
         Self { rows: self.rows + other.rows, extents: extents.collect() }
@@ -59,8 +66,21 @@ impl Form {
     }
 }
 
-fn dims(port: &Port) -> Option<&[Dim]> {
+pub(super) fn dims(port: &Port) -> Option<&[Dim]> {
     port.ty().spec().and_then(Spec::dims)
+}
+
+/// The extent that `dim` has in `call`, or zero if only the kernel could tell.
+pub(super) fn extent_in(call: &Call, signature: &Signature, dim: &Dim) -> usize {
+    let in_input = |(index, port): (usize, &Port)| {
+        let axis = dims(port)?.iter().position(|own| own == dim)?;
+        Some(call.input(index).ok()?.shape()[axis])
+    };
+    match dim {
+        Dim::Fixed(extent) => *extent,
+        Dim::Named(_) => signature.inputs().iter().enumerate().find_map(in_input).unwrap_or(0),
+        _ => 0,
+    }
 }
 
 impl Layout {
@@ -109,10 +129,18 @@ impl Layout {
         }
 
         let outputs = signature.map(Signature::outputs).unwrap_or_default();
-        outputs.iter().try_for_each(|port| check_rows("output", port))?;
-        let outputs = outputs.iter().map(axes).collect();
-        let layout = Self { inputs, outputs, padded_dims: options.padded_dims.len() };
-        if layout.padded_dims > 0 {
+        let is_hint = |port: &&Port| port.is_hinted() && port.ty().spec().is_some();
+        let mut declared = outputs.iter().filter(|port| !is_hint(port));
+        declared.try_for_each(|port| check_rows("output", port))?;
+        // An export that was traced with one row says 1, and no batch has that many.
+        let has_doubtful_rows = outputs.iter().filter(is_hint).any(|port| match dims(port) {
+            Some([Dim::Fixed(1), ..]) => options.max_rows == 1,
+            dims => matches!(dims, Some([] | [Dim::Fixed(_), ..])),
+        });
+        let (outputs, padded_dims) =
+            (outputs.iter().map(axes).collect(), options.padded_dims.len());
+        let layout = Self { inputs, outputs, padded_dims, has_doubtful_rows };
+        if padded_dims > 0 && !has_doubtful_rows {
             let signature = signature.context("padding needs a kernel with a signature")?;
             layout.check_padding(options, signature)?;
         }
@@ -173,10 +201,18 @@ impl Layout {
                 ));
             }
             for (dim, &extent) in input.axes.iter().zip(tensor.shape()) {
-                dim.iter().for_each(|&dim| form.extents[dim] = extent);
+                if let Some(dim) = *dim {
+                    form.extents[dim] = extent;
+                }
             }
         }
         Ok(form)
+    }
+
+    /// Whether every input has the extents of `form`. Where names are hints, one may not.
+    pub(super) fn is_regular(&self, call: &Call, form: &Form) -> bool {
+        let mut inputs = self.with_rows(call);
+        inputs.all(|(input, tensor)| *form.apply(tensor.shape(), &input.axes) == *tensor.shape())
     }
 
     /// How many elements one row has in all inputs, in a batch of `form` that `call` is in.

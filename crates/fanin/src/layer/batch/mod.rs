@@ -3,6 +3,7 @@
 //! There is no batcher task. Every call waits in its device's queue, and the one that gets a slot takes
 //! others that are still waiting along. So batches form exactly while the device is busy.
 
+mod evidence;
 mod kernel;
 mod layout;
 mod room;
@@ -11,6 +12,8 @@ mod rows;
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::evidence::Evidence;
+use self::room::Room;
 use super::{Layer, Site};
 use crate::{Element, Kernel, Tensor};
 
@@ -19,6 +22,9 @@ use crate::{Element, Kernel, Tensor};
 ///
 /// Calls that wait for a busy device go in together if their other axes are alike, as far as every
 /// deadline allows. Each gets its own rows back. Constants and scalars have no rows.
+///
+/// The calls of a kernel that [couples its rows](crate::KernelInfo::with_coupled_rows) go in alone and
+/// whole, so that no answer depends on the runs that share its batch.
 ///
 /// ```
 /// # use fanin::Batching;
@@ -55,7 +61,9 @@ impl Batching {
     /// are padded at the end, with at most `budget` elements in the whole batch, and outputs that have
     /// those dimensions are trimmed again.
     ///
-    /// Only for a kernel that ignores padding, as one does that takes an attention mask.
+    /// Only for a kernel that ignores padding, as one does that takes an attention mask. If its
+    /// shapes are [hints](crate::Signature::hinted), a dimension is padded once calls with two different
+    /// extents have borne them out, and none is after a reply has contradicted them.
     pub fn pad(
         mut self,
         dims: impl IntoIterator<Item = impl Into<Arc<str>>>,
@@ -98,6 +106,17 @@ impl Layer for Batching {
     fn wrap(&self, inner: Arc<dyn Kernel>, site: &Site) -> anyhow::Result<Arc<dyn Kernel>> {
         anyhow::ensure!(self.max_rows > 0, "a batch needs room for at least 1 row");
         let layout = layout::Layout::new(self, inner.info().signature(), site)?;
-        Ok(Arc::new(kernel::Batched::new(inner, site.clone(), self.clone(), layout)))
+        if layout.has_doubtful_rows {
+            tracing::warn!(
+                node = site.node(),
+                "an output is declared with a fixed number of rows, so calls go in alone; give the \
+                 node a signature in which that axis is free"
+            );
+            return Ok(inner);
+        }
+        let evidence = (inner.info().signature())
+            .and_then(|signature| Evidence::new(site.node(), signature, self.padded_dims.len()));
+        let room = Room::new(site.clone(), self.clone(), layout, evidence);
+        Ok(Arc::new(kernel::Batched::new(inner, room)))
     }
 }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Batching;
+use super::evidence::Evidence;
 use super::layout::{Form, Layout};
 use crate::layer::{ReservedSlot, Site};
 use crate::{Call, Data, Error};
@@ -23,6 +24,8 @@ pub(super) enum Failure {
     Call(Error),
     /// The kernel cannot be batched.
     Reply(Error),
+    /// The reply is not as hinted, so nobody knows which part of it is whose.
+    WrongHint,
 }
 
 /// A call's place in a batch.
@@ -30,6 +33,7 @@ pub(super) struct Seat {
     pub(super) batch: Batch,
     pub(super) first_row: usize,
     pub(super) members: usize,
+    pub(super) is_padded: bool,
 }
 
 pub(super) struct Waiter {
@@ -42,6 +46,8 @@ pub(super) struct Room {
     pub(super) site: Site,
     pub(super) options: Batching,
     pub(super) layout: Layout,
+    /// `None` unless the shapes of the kernel's outputs are hints.
+    pub(super) evidence: Option<Evidence>,
     waiting: Mutex<Waiting>,
 }
 
@@ -59,8 +65,18 @@ pub(super) struct Place<'a> {
 }
 
 impl Room {
-    pub(super) fn new(site: Site, options: Batching, layout: Layout) -> Self {
-        Self { site, options, layout, waiting: Mutex::default() }
+    pub(super) fn new(
+        site: Site,
+        options: Batching,
+        layout: Layout,
+        evidence: Option<Evidence>,
+    ) -> Self {
+        Self { site, options, layout, evidence, waiting: Mutex::default() }
+    }
+
+    fn can_join(&self, call: &Call, form: &Form, other: &Waiter) -> bool {
+        self.layout.can_join(call, &other.call, form)
+            && self.evidence.as_ref().is_none_or(|it| it.allows_padding(form, &other.form))
     }
 
     pub(super) fn enter(&self, waiter: Waiter) -> Place<'_> {
@@ -76,8 +92,7 @@ impl Room {
             return Duration::ZERO;
         }
         let waiting = self.waiting.lock();
-        let alike =
-            waiting.waiters.values().filter(|it| self.layout.can_join(call, &it.call, form));
+        let alike = waiting.waiters.values().filter(|it| self.can_join(call, form, it));
         let fills = |rows: usize, waiter: &Waiter| {
             Some(rows + waiter.form.rows).filter(|&rows| rows < self.options.max_rows)
         };
@@ -94,8 +109,7 @@ impl Room {
         let Self { site, options, layout, .. } = self;
         let width = |form: &Form| layout.width(&leader.call, form);
         let elements = |form: &Form| width(form).saturating_mul(form.rows);
-        let is_alike =
-            |(_, it): &(&u64, &Waiter)| layout.can_join(&leader.call, &it.call, &it.form);
+        let is_alike = |(_, it): &(&u64, &Waiter)| self.can_join(&leader.call, &leader.form, it);
         let mut candidates: Vec<_> = waiting.waiters.iter().filter(is_alike).collect();
         let own_width = width(&leader.form);
         candidates.sort_by_cached_key(|(_, it)| {

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::layout::{Axes, Form, Input, Layout, Shape};
+use super::layout::{Axes, Form, Input, Layout, Shape, dims, extent_in};
 use crate::error::error;
-use crate::{Call, Data, Dim, Error, Port, Reply, Result, Signature, Spec, Tensor, TensorMut};
+use crate::{Call, Data, Error, Port, Reply, Result, Signature, Spec, Tensor, TensorMut};
 
 /// Copying more elements than this would hold up a Tokio worker for over about 100 µs.
 const COPIED_IN_PLACE: usize = 1 << 17;
@@ -36,7 +36,9 @@ impl Layout {
             };
             let shape = form.apply(first.shape(), &input.axes);
             let mut joined = members[0].alloc_input(index, first.dtype(), shape)?;
-            input.filler.iter().try_for_each(|filler| joined.fill(filler))?;
+            if let Some(filler) = &input.filler {
+                joined.fill(filler)?;
+            }
             stack(joined, members.iter().filter_map(|member| self.rows_at(member, index)))
         };
         self.inputs.iter().enumerate().map(join).collect()
@@ -55,7 +57,7 @@ impl Layout {
     pub(super) fn check(&self, reply: Reply, form: &Form) -> Result<Vec<Data>> {
         let check = |(index, data): (usize, Data)| {
             let shape = data.get::<Tensor>().map(Tensor::shape).filter(|shape| !shape.is_empty());
-            let expected = shape.map(|shape| form.apply(shape, self.output_axes(index)));
+            let expected = shape.map(|shape| form.apply(shape, self.output_axes(index, form)));
             if data.is_absent() || shape.is_some() && shape == expected.as_deref() {
                 return Ok(data);
             }
@@ -89,7 +91,7 @@ impl Layout {
                 continue;
             };
             let rows = tensor.rows(first_row..first_row + form.rows)?;
-            let shape = form.apply(rows.shape(), self.output_axes(index));
+            let shape = form.apply(rows.shape(), self.output_axes(index, form));
             if *shape != *rows.shape() {
                 trims.push((index, shape, vec![rows.clone()]));
             }
@@ -98,8 +100,8 @@ impl Layout {
         assemble(call, parts, trims).await
     }
 
-    fn output_axes(&self, index: usize) -> &Axes {
-        self.outputs.get(index).unwrap_or(NO_AXES)
+    fn output_axes(&self, index: usize, form: &Form) -> &Axes {
+        self.outputs.get(index).filter(|_| !form.extents.is_empty()).unwrap_or(NO_AXES)
     }
 }
 
@@ -121,7 +123,7 @@ pub(super) async fn rejoin(
         );
         return Err(unlike.into());
     }
-    let form = Form { rows, extents: Shape::new() };
+    let form = Form::of_rows(rows);
     let stacks = pieces[0].iter().enumerate().filter_map(|(index, output)| {
         let shape = form.apply(output.get::<Tensor>()?.shape(), NO_AXES);
         Some((
@@ -171,21 +173,11 @@ pub(super) fn none(call: &Call, signature: Option<&Signature>) -> Result<Reply> 
         error!(InvalidInput, "the inputs have no rows, and the kernel does not declare its outputs")
     };
     let signature = signature.ok_or_else(undeclared)?;
-    let extent = |dim: &Dim| {
-        let in_input = |(index, port): (usize, &Port)| {
-            let axis = port.ty().spec()?.dims()?.iter().position(|own| own == dim)?;
-            Some(call.input(index).ok()?.shape()[axis])
-        };
-        match dim {
-            Dim::Fixed(extent) => *extent,
-            Dim::Named(_) => signature.inputs().iter().enumerate().find_map(in_input).unwrap_or(0),
-            _ => 0,
-        }
-    };
     let output = |(index, port): (usize, &Port)| {
-        let declared = |spec: &'_ Spec| Some((spec.dtype()?, spec.dims()?.to_vec()));
-        let (dtype, dims) = port.ty().spec().and_then(declared).ok_or_else(undeclared)?;
-        let shape: Shape = [0].into_iter().chain(dims[1..].iter().map(extent)).collect();
+        let dtype = port.ty().spec().and_then(Spec::dtype);
+        let (dtype, dims) = dtype.zip(dims(port)).ok_or_else(undeclared)?;
+        let others = dims.iter().skip(1).map(|dim| extent_in(call, signature, dim));
+        let shape: Shape = [0].into_iter().chain(others).collect();
         call.alloc_output(index, dtype, shape)
     };
     signature.outputs().iter().enumerate().map(output).collect()

@@ -1,0 +1,103 @@
+//! What a kernel's replies have shown about shapes that its signature only hints at.
+//!
+//! Trimming by a wrong hint would cut real elements off, or leave padding in. One reply that fits proves
+//! little, as a fixed extent may happen to equal a padded one. Two that fit at different extents tell the
+//! axes that follow a dimension from those that do not.
+
+use parking_lot::Mutex;
+
+use super::layout::{Form, Layout, Shape, dims, extent_in};
+use crate::{Call, Port, Reply, Signature, Tensor};
+
+pub(super) struct Evidence {
+    node: String,
+    signature: Signature,
+    state: Mutex<State>,
+}
+
+enum State {
+    /// For each padded dimension, the extents at which the hints have held.
+    Holding(Vec<Seen>),
+    /// Calls may be joined, but not padded.
+    WrongShapes,
+    /// Calls may not be joined.
+    WrongRows,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Seen {
+    Never,
+    At(usize),
+    AtSeveral,
+}
+
+impl Evidence {
+    /// `None` if no output is a hint.
+    pub(super) fn new(node: &str, signature: &Signature, padded_dims: usize) -> Option<Self> {
+        signature.outputs().iter().any(Port::is_hinted).then(|| Self {
+            node: node.into(),
+            signature: signature.clone(),
+            state: State::Holding(vec![Seen::Never; padded_dims]).into(),
+        })
+    }
+
+    pub(super) fn allows_batches(&self) -> bool {
+        !matches!(*self.state.lock(), State::WrongRows)
+    }
+
+    /// Whether calls of these two forms may be padded to one.
+    pub(super) fn allows_padding(&self, ours: &Form, theirs: &Form) -> bool {
+        let state = self.state.lock();
+        let is_proven =
+            |dim: usize| matches!(&*state, State::Holding(seen) if seen[dim] == Seen::AtSeveral);
+        (0..ours.extents.len())
+            .all(|dim| ours.extents[dim] == theirs.extents[dim] || is_proven(dim))
+    }
+
+    /// The shapes that the hints promise for a call of `form`, which `member` is or is in. There are none
+    /// unless a dimension is padded, as nothing else relies on them.
+    pub(super) fn expect(&self, layout: &Layout, member: &Call, form: &Form) -> Vec<Shape> {
+        if form.extents.is_empty() {
+            return Vec::new();
+        }
+        let shape = |(port, axes)| {
+            let dims = dims(port).unwrap_or_default().iter();
+            let own: Shape = dims.map(|dim| extent_in(member, &self.signature, dim)).collect();
+            form.apply(&own, axes)
+        };
+        self.signature.outputs().iter().zip(&layout.outputs).map(shape).collect()
+    }
+
+    /// Learns from the reply to a call of `form`, and says whether it is as `expected`.
+    pub(super) fn weigh(&self, form: &Form, expected: &[Shape], reply: &Reply) -> bool {
+        let shapes = || reply.as_slice().iter().map(|output| output.get().map(Tensor::shape));
+        let has_rows = shapes().flatten().all(|shape| shape.first() == Some(&form.rows));
+        let is_as_hinted =
+            shapes().zip(expected).all(|(got, expected)| got.is_none_or(|got| *got == **expected));
+
+        let (node, mut state) = (&self.node, self.state.lock());
+        match &mut *state {
+            State::WrongRows => {}
+            _ if !has_rows => {
+                tracing::warn!(node, "its outputs do not follow its rows, so calls go in alone");
+                *state = State::WrongRows;
+            }
+            State::Holding(seen) if is_as_hinted => {
+                for (seen, &extent) in seen.iter_mut().zip(&form.extents) {
+                    let is_new = *seen != Seen::Never && *seen != Seen::At(extent);
+                    *seen = if is_new { Seen::AtSeveral } else { Seen::At(extent) };
+                }
+            }
+            State::Holding(_) => {
+                tracing::warn!(
+                    node,
+                    "its outputs are not of the declared shapes, so calls are not padded; give it a \
+                     signature with the right ones"
+                );
+                *state = State::WrongShapes;
+            }
+            State::WrongShapes => {}
+        }
+        has_rows && is_as_hinted
+    }
+}
