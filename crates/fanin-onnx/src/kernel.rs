@@ -1,10 +1,12 @@
 //! What every ONNX device makes of a model.
 
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use fanin::{Call, Kernel, KernelInfo, LoadContext, Reply, Workers, async_trait};
+use fanin::{Call, Error, ErrorKind, Kernel, KernelInfo, LoadContext, Reply, Workers, async_trait};
 
-use crate::Model;
+use crate::{Model, coupling, signature};
 
 /// A model that an engine has loaded.
 pub(crate) trait Engine: Send + Sync + 'static {
@@ -23,15 +25,18 @@ pub(crate) async fn load<E: Engine>(
     open: impl FnOnce(&Model) -> anyhow::Result<E> + Send + 'static,
 ) -> anyhow::Result<Arc<dyn Kernel>> {
     let opened = model.clone();
-    let loading = tokio::task::spawn_blocking(move || open(&opened));
-    let engine = loading.await.unwrap_or_else(|panic| Err(panic.into()));
-    let engine = Arc::new(engine.map_err(|cause| model.error(&cause))?);
-    let info = model.signature().clone().into();
-    Ok(Arc::new(ModelKernel { engine, info, workers: context.workers()? }))
+    let loading = tokio::task::spawn_blocking(move || {
+        let load = || Ok((open(&opened)?, coupling::couples_rows(&opened.flattened()?)));
+        catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|panic| Err(crashed(&*panic)))
+    });
+    let (engine, couples_rows) = loading.await?.map_err(|cause| model.error(&cause))?;
+    let info = KernelInfo::from(model.signature().clone()).with_coupled_rows(couples_rows);
+    Ok(Arc::new(ModelKernel { engine: Arc::new(engine), model, info, workers: context.workers()? }))
 }
 
 struct ModelKernel<E> {
     engine: Arc<E>,
+    model: Model,
     workers: Workers,
     info: KernelInfo,
 }
@@ -44,6 +49,103 @@ impl<E: Engine> Kernel for ModelKernel<E> {
 
     async fn call(&self, call: Call) -> anyhow::Result<Reply> {
         let (work, _while_wanted) = self.engine.clone().prepare()?;
-        self.workers.run(call, work).await
+        let model = self.model.clone();
+        self.workers.run(call, move |call| run(&model, work, call)).await
+    }
+}
+
+/// Does `work`, and says whose fault a failure is.
+fn run(model: &Model, work: impl Work, call: &mut Call) -> anyhow::Result<Reply> {
+    // First, as the work may take the inputs.
+    let disagreement = signature::disagreement(model.signature(), call);
+    let reply = catch_unwind(AssertUnwindSafe(|| work(call)));
+    match (reply.map_err(|panic| model.error(&crashed(&*panic)))?, disagreement) {
+        (Err(cause), Some(disagreement)) => {
+            let error = Error::from(cause);
+            Err(match error.kind() {
+                ErrorKind::KernelFailed | ErrorKind::InvalidInput => {
+                    Error::caused_by(ErrorKind::InvalidInput, disagreement, error).into()
+                }
+                _ => error.into(),
+            })
+        }
+        (reply, _) => reply,
+    }
+}
+
+/// The error for a panic in an engine.
+fn crashed(panic: &(dyn Any + Send)) -> anyhow::Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str);
+    let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    let message = format!(
+        "the engine met an internal error ({text}); another device may run the model, such as \
+         `--device ort`"
+    );
+    Error::new(ErrorKind::Panicked, message).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use fanin::{Device, Executor, Program, Request, Spec};
+
+    use super::*;
+    use crate::model::for_load;
+    use crate::test::ModelBuilder;
+
+    #[derive(Clone, Copy)]
+    enum Faulty {
+        PanicsInLoad,
+        PanicsInCall,
+        LacksMemory,
+    }
+
+    #[async_trait]
+    impl Device for Faulty {
+        async fn load(
+            &self,
+            program: &Program,
+            context: &LoadContext<'_>,
+        ) -> anyhow::Result<Arc<dyn Kernel>> {
+            let (fault, budget) = (*self, context.memory().clone());
+            let open = move |_: &Model| match fault {
+                Self::PanicsInLoad => panic!("a bug"),
+                Self::PanicsInCall => Ok(fault),
+                Self::LacksMemory => Ok(budget.hold(u64::MAX).map(|_| fault)?),
+            };
+            load(for_load(program, context).await?, context, open).await
+        }
+    }
+
+    impl Engine for Faulty {
+        fn prepare(self: Arc<Self>) -> anyhow::Result<(impl Work, impl Send)> {
+            Ok((|call: &mut Call| panic!("a bug in {}", call.node()), ()))
+        }
+    }
+
+    #[tokio::test]
+    async fn an_engines_failure_names_the_file_and_keeps_its_kind() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let path = folder.path().join("faulty.onnx");
+        let model = ModelBuilder::new().input("x", Spec::f32()).operator("Relu", ["x"], "y");
+        std::fs::write(&path, model.output("y", Spec::f32()).to_bytes()).unwrap();
+        let graph = Model::read(&path).unwrap().graph("onnx").unwrap();
+
+        for (fault, kind, cause) in [
+            (Faulty::PanicsInLoad, ErrorKind::Panicked, "a bug"),
+            (Faulty::PanicsInCall, ErrorKind::Panicked, "a bug in"),
+            (Faulty::LacksMemory, ErrorKind::OutOfMemory, "not enough memory"),
+        ] {
+            let executor =
+                Executor::builder().memory(1 << 20).device("onnx", fault).build().unwrap();
+            let request = Request::new().input("x", [1.0_f32]);
+            let error =
+                async { executor.load(&graph).await?.run(request).await }.await.unwrap_err();
+            let message = error.to_string();
+            assert_eq!(error.kind(), kind, "{message}");
+            assert!(
+                message.contains(path.to_str().unwrap()) && message.contains(cause),
+                "{message}"
+            );
+        }
     }
 }

@@ -23,7 +23,11 @@
 //! stable release, so they may change with any version.
 
 mod analysis;
+mod coupling;
+mod diagnosis;
 mod embedded;
+#[cfg(any(feature = "ort", feature = "tract"))]
+mod hints;
 mod kernel;
 mod model;
 #[cfg(feature = "ort")]
@@ -40,6 +44,7 @@ mod weights;
 
 #[cfg(feature = "tract")]
 pub use self::tract::Tract;
+pub use diagnosis::Precision;
 pub use embedded::Embedded;
 pub use model::{Model, file};
 #[cfg(feature = "ort")]

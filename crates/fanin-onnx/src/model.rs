@@ -8,13 +8,14 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow};
 use fanin::{Graph, LoadContext, Program, Signature};
 
-use crate::analysis::{self, Facts, Flow};
+use crate::analysis::{self, Flow};
 use crate::{Partition, proto, signature, storage};
 
 /// The model at `path`, as a program for an ONNX device. The file is read when the graph is loaded.
 ///
-/// The node takes and returns what the model declares. If an export declares wrong shapes, as some
-/// do, give the right ones with [`Program::with_signature`].
+/// The node takes and returns what the model declares. The shapes of its outputs and the names of its
+/// dimensions are [hints](Signature::hinted), as exports get them wrong. A signature given with
+/// [`Program::with_signature`] replaces the declared one, and is checked in full.
 pub fn file(path: impl Into<PathBuf>) -> Program {
     let path = path.into();
     Program::new(path.display().to_string(), Source::File(path))
@@ -33,6 +34,7 @@ struct Inner {
     path: PathBuf,
     proto: proto::Model,
     signature: Signature,
+    omitted_outputs: Vec<String>,
 }
 
 impl Model {
@@ -40,8 +42,8 @@ impl Model {
     ///
     /// # Errors
     /// If the file cannot be read or is not a whole ONNX model, its operators form a cycle, its
-    /// weights are missing or outside its folder, or an input or output is not a tensor of a type that
-    /// fanin has. The error names the file.
+    /// weights are missing or outside its folder, an input is not a tensor, no output is one, or a
+    /// tensor among them is of a type that fanin lacks. The error names the file.
     pub fn read(path: impl AsRef<Path>) -> anyhow::Result<Self> {
         let path = path.as_ref();
         let label = path.display().to_string();
@@ -63,14 +65,21 @@ impl Model {
         files.into_iter().any(|own| own.canonicalize().is_ok_and(|own| own == file))
     }
 
-    pub(crate) fn new(label: String, path: &Path, proto: proto::Model) -> anyhow::Result<Self> {
+    pub(crate) fn new(label: String, path: &Path, mut proto: proto::Model) -> anyhow::Result<Self> {
+        let omitted_outputs = signature::omit_non_tensors(proto.main_mut())?;
         let signature = signature::declared(proto.main())?;
-        Ok(Self(Arc::new(Inner { label, path: path.into(), proto, signature })))
+        Ok(Self(Arc::new(Inner { label, path: path.into(), proto, signature, omitted_outputs })))
     }
 
     /// The inputs and outputs that it declares.
     pub fn signature(&self) -> &Signature {
         &self.0.signature
+    }
+
+    /// The outputs that are left out of its signature because they are not tensors, such as the maps
+    /// of a classifier's `ZipMap`.
+    pub fn omitted_outputs(&self) -> &[String] {
+        &self.0.omitted_outputs
     }
 
     /// The file that it was read from, or that the model that it is a part of was.
@@ -109,27 +118,6 @@ impl Model {
     /// If `device` is empty.
     pub fn graph(&self, device: &str) -> anyhow::Result<Graph> {
         Partition::whole(self, device).graph()
-    }
-
-    /// The same model with every intermediate tensor of known type as an output, in the order in which
-    /// they are computed. Use it to find where two engines part; it keeps them from fusing operators.
-    ///
-    /// # Errors
-    /// If its local functions are malformed.
-    pub fn with_intermediates(&self) -> anyhow::Result<Self> {
-        let mut proto = self.flattened().map_err(|cause| self.error(&cause))?;
-        let (graph, facts) = (proto.main(), Facts::of(&proto));
-        let flow = Flow::new(graph)?;
-        let computed = flow.order.iter().map(|&index| &graph.operators[index]);
-        let outputs = computed
-            .filter(|operator| operator.standard() != "Constant")
-            .flat_map(proto::Operator::results)
-            .filter_map(|name| {
-                Some(proto::ValueInfo::new(name, &fanin::Spec::of(facts.dtype(name)?)))
-            })
-            .chain(graph.outputs.iter().cloned());
-        proto.main_mut().outputs = signature::without_repeats(outputs.collect());
-        Self::new(self.0.label.clone(), self.path(), proto)
     }
 
     /// Writes the model to `path`. Weights that were external go to `path` with `.data` added. This blocks.
@@ -199,10 +187,16 @@ pub(crate) async fn for_load(
     let mut proto = model.proto().clone();
     signature::correct(proto.main_mut(), given).map_err(|cause| model.error(&cause))?;
     let (label, path) = (model.0.label.clone(), model.0.path.clone());
-    Ok(Model(Arc::new(Inner { label, path, proto, signature: given.clone() })))
+    let (signature, omitted_outputs) = (given.clone(), model.0.omitted_outputs.clone());
+    Ok(Model(Arc::new(Inner { label, path, proto, signature, omitted_outputs })))
 }
 
-/// One message with the file and the cause, so that both show wherever only one would.
+/// One message with the file and the cause, so that both show wherever only one would. It keeps the kind
+/// of a [`fanin::Error`] in the cause.
 fn in_file(label: &str, cause: &anyhow::Error) -> anyhow::Error {
-    anyhow!("{label}: {cause}")
+    let message = format!("{label}: {cause}");
+    match cause.chain().find_map(|link| link.downcast_ref::<fanin::Error>()) {
+        Some(error) => fanin::Error::new(error.kind(), message).into(),
+        None => anyhow!(message),
+    }
 }

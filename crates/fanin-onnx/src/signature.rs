@@ -3,8 +3,9 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, bail, ensure};
-use fanin::{Dim, Port, Signature, Spec};
+use fanin::{Call, Dim, Port, Signature, Spec};
 
+use crate::analysis::Flow;
 use crate::proto::{self, element};
 
 /// Names that exporters give to an extent that has none.
@@ -22,7 +23,52 @@ pub(crate) fn declared(graph: &proto::Graph) -> anyhow::Result<Signature> {
     for (name, spec) in ports("output", graph.outputs.iter())? {
         signature = signature.output(name, spec);
     }
-    Ok(signature)
+    Ok(signature.hinted())
+}
+
+pub(crate) fn dims(port: &Port) -> Option<&[Dim]> {
+    port.ty().spec()?.dims()
+}
+
+/// Takes out the outputs that are maps, sequences or the like, with the operators that only they need,
+/// and returns their names.
+pub(crate) fn omit_non_tensors(graph: &mut proto::Graph) -> anyhow::Result<Vec<String>> {
+    let is_other = |output: &mut proto::ValueInfo| output.ty.is_some() && output.tensor().is_none();
+    let omitted: Vec<_> = graph.outputs.extract_if(.., is_other).map(|it| it.name).collect();
+    let Some(first) = omitted.first() else { return Ok(omitted) };
+    ensure!(
+        !graph.outputs.is_empty(),
+        "output {first:?} is not a tensor, and no other is: export the model with tensors as outputs, \
+         such as a classifier without its ZipMap"
+    );
+    let needed = Flow::new(graph)?.order;
+    graph.operators =
+        needed.into_iter().map(|index| std::mem::take(&mut graph.operators[index])).collect();
+    Ok(omitted)
+}
+
+/// Says which input of `call` disagrees with an earlier one on a named dimension, if any does. A model
+/// may well take that, but if it fails then this is the likely cause. An empty input, such as a cache
+/// before the first step, often disagrees and is rarely the cause.
+pub(crate) fn disagreement(signature: &Signature, call: &Call) -> Option<String> {
+    let mut seen: Vec<(&Dim, usize, &Port)> = Vec::new();
+    for (index, port) in signature.inputs().iter().enumerate() {
+        let Some(tensor) = call.input(index).ok().filter(|it| !it.is_empty()) else { continue };
+        let extents = dims(port).unwrap_or_default().iter().zip(tensor.shape());
+        for (dim, &extent) in extents.filter(|(dim, _)| matches!(dim, Dim::Named(_))) {
+            match seen.iter().find(|(known, ..)| *known == dim) {
+                None => seen.push((dim, extent, port)),
+                Some(&(_, known, _)) if known == extent => {}
+                Some((_, known, first)) => {
+                    let (name, ty, first) = (port.name(), port.ty(), first.name());
+                    return Some(format!(
+                        "input {name:?}: expected {ty} with {dim} = {known} as in {first:?}, got {tensor}"
+                    ));
+                }
+            }
+        }
+    }
+    None
 }
 
 fn ports<'a>(

@@ -11,12 +11,21 @@ use ort::logging::LogLevel;
 use parking_lot::Mutex;
 
 use super::Ort;
+use super::blocks::BlockPool;
 
 #[derive(Clone)]
 pub(super) struct Library {
     pub(super) environment: Environment,
     /// The size of the shared pool. `None` in the application's environment, where it is unknown.
     pub(super) shared_threads: Option<usize>,
+    pub(super) blocks: Arc<BlockPool>,
+}
+
+impl Library {
+    /// The environment, unless it is the application's, whose sessions are not all ours.
+    pub(super) fn own_environment(&self) -> Option<&Environment> {
+        self.shared_threads.is_some().then_some(&self.environment)
+    }
 }
 
 /// Never dropped, as ort cannot make a second environment.
@@ -24,7 +33,7 @@ static LOADED: Mutex<Option<(PathBuf, Library)>> = Mutex::new(None);
 
 pub(super) fn open(options: &Ort, threads: usize) -> anyhow::Result<Library> {
     if let Some(environment) = options.environment.clone() {
-        return Ok(Library { environment, shared_threads: None });
+        return Ok(Library { environment, shared_threads: None, blocks: Arc::default() });
     }
     let mut loaded = LOADED.lock();
     if let Some((first, library)) = &*loaded {
@@ -43,6 +52,8 @@ pub(super) fn open(options: &Ort, threads: usize) -> anyhow::Result<Library> {
     let path = given
         .as_deref()
         .map_or_else(|| format!("{DLL_PREFIX}onnxruntime{DLL_SUFFIX}").into(), resolve);
+    #[cfg(windows)]
+    disable_telemetry();
     // Any other call into ort would panic if the library is missing.
     let builder = ort::init_from(&path).map_err(|cause| {
         let cause = match &cause {
@@ -66,8 +77,17 @@ pub(super) fn open(options: &Ort, threads: usize) -> anyhow::Result<Library> {
             anyhow!("cannot start ONNX Runtime: {cause}; if this program has started it, see the feature `unstable-ort`")
         })?;
     environment.set_log_level(LogLevel::Warning);
-    let library = Library { environment, shared_threads: Some(threads) };
+    let library = Library { environment, shared_threads: Some(threads), blocks: Arc::default() };
     Ok(loaded.insert((path, library)).1.clone())
+}
+
+/// ONNX Runtime reads this variable before it reports anything. Only Windows lets a program that may
+/// have other threads set one.
+#[cfg(windows)]
+#[expect(unsafe_code, reason = "setting a variable is unsafe on other systems")]
+fn disable_telemetry() {
+    // SAFETY: `set_var` is always sound on Windows.
+    unsafe { std::env::set_var("ORT_DISABLE_TELEMETRY", "1") };
 }
 
 /// A file that exists is meant as it stands. ort would look beside the executable first.

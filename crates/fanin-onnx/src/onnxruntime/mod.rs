@@ -1,7 +1,13 @@
 //! The ONNX device that uses ONNX Runtime.
 
+mod allocator;
+mod blocks;
 mod library;
+mod load;
+mod meter;
+mod outputs;
 mod session;
+mod stop;
 mod values;
 
 use std::fmt;
@@ -12,18 +18,30 @@ use std::thread::available_parallelism;
 use fanin::{Call, Device, DeviceInfo, Kernel, LoadContext, Program, async_trait};
 use ort::environment::Environment;
 use ort::ep::ExecutionProviderDispatch;
-use ort::session::RunOptions;
 use session::Session;
+use stop::Stop;
 
 use crate::kernel::{self, Engine, Work};
 use crate::model::for_load;
 use crate::{Model, Support};
 
 /// Runs ONNX models with [ONNX Runtime](https://onnxruntime.ai) 1.22 or later, whose shared library
-/// it loads when the first model is. Telemetry is off.
+/// it loads when the first model is.
 ///
-/// Inputs are not copied, outputs whose shapes follow from the inputs' are written in place, and a
-/// cancelled call stops after the operator that it is in.
+/// Inputs are not copied, outputs whose declared shapes are right and follow from the inputs' are
+/// written in place, and a cancelled call stops after the operator that it is in.
+///
+/// # Memory
+/// A model's weights, and the tensors of each call on the host, count against the executor's
+/// [budget](fanin::ExecutorBuilder::memory). A call that finds it taken waits and starts again, and one
+/// that can never fit fails with [`OutOfMemory`](fanin::ErrorKind::OutOfMemory). In a program built with
+/// `panic = "abort"`, such a call is stopped only after the operator that passed the limit.
+///
+/// # Telemetry
+/// The device switches telemetry off as soon as ONNX Runtime allows, but Microsoft's builds can report
+/// one event while they start. To prevent that too, set `ORT_DISABLE_TELEMETRY=1` in the process's
+/// environment, or at the top of `main`. A library cannot do so soundly once there are threads, except
+/// on Windows, where this one does.
 ///
 /// # Threads
 /// ONNX Runtime allows a process one shared pool of threads. The first device to load a model sizes it,
@@ -56,7 +74,8 @@ impl Ort {
     }
 
     /// Uses the application's own environment, as a process can have only one. Its shared threads, if
-    /// it has any, and its telemetry setting then hold.
+    /// it has any, its telemetry setting and its allocator then hold, so calls do not count against the
+    /// memory budget.
     #[cfg(feature = "unstable-ort")]
     pub fn environment(mut self, environment: Environment) -> Self {
         self.environment = Some(environment);
@@ -121,7 +140,7 @@ impl Ort {
     /// Says what is missing.
     pub fn check(&self) -> anyhow::Result<()> {
         let threads = self.threads.map_or_else(|| available_parallelism().map(usize::from), Ok)?;
-        session::configure(self, &library::open(self, threads)?, threads).map(drop)
+        load::configure(self, &library::open(self, threads)?, threads).map(drop)
     }
 }
 
@@ -160,10 +179,11 @@ impl Device for Ort {
             .await
             .unwrap_or_else(|panic| anyhow::Result::Err(anyhow::Error::from(panic)))?;
         let model = for_load(program, context).await?;
+        let budget = context.memory().clone();
         let open = move |model: &Model| {
             // ONNX Runtime leaves the thread that makes its first session in that session's
             // floating-point mode, so this one ends here.
-            let load = || Session::load(model, &options, &library, threads);
+            let load = || Session::load(model, &options, &library, threads, &budget);
             let session = std::thread::scope(|scope| scope.spawn(load).join());
             session.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         };
@@ -173,17 +193,7 @@ impl Device for Ort {
 
 impl Engine for Session {
     fn prepare(self: Arc<Self>) -> anyhow::Result<(impl Work, impl Send)> {
-        let options = Arc::new(RunOptions::new()?);
-        let stops = StopOnDrop(options.clone());
-        Ok((move |call: &mut Call| self.run(call, &options), stops))
-    }
-}
-
-/// The kernel's future is dropped when its run ends, which is the moment to stop the engine.
-struct StopOnDrop(Arc<RunOptions>);
-
-impl Drop for StopOnDrop {
-    fn drop(&mut self) {
-        _ = self.0.terminate();
+        let (stop, stops_on_drop) = Stop::new()?;
+        Ok((move |call: &mut Call| self.run(call, &stop), stops_on_drop))
     }
 }

@@ -1,26 +1,58 @@
 //! One model, loaded by ONNX Runtime.
 
-use std::collections::HashMap;
 use std::ffi::CString;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use anyhow::{Context, anyhow};
-use fanin::{Call, DType, Dim, Port, Reply, Signature, TensorMut};
+use anyhow::anyhow;
+use fanin::{Call, Error, ErrorKind, MemoryBudget, MemoryReservation, Port, Reply, Signature};
+use futures::executor::block_on;
+use futures::future::{Either, select};
 use ort::AsPointer;
-use ort::memory::MemoryInfo;
-use ort::session::builder::SessionBuilder;
-use ort::session::{IoBinding, RunOptions, SessionInputValue};
-use parking_lot::Mutex;
-use prost::Message;
+use ort::session::{IoBinding, SessionInputValue, SessionOutputs};
 
+use super::allocator::Metered;
 use super::library::Library;
-use super::{Ort, values};
-use crate::{Model, signature};
+use super::meter::Usage;
+use super::outputs::Outputs;
+use super::stop::Stop;
+use super::{Ort, load, values};
+use crate::Model;
+
+/// How the operators that look something up say that an index, such as a token id, is out of range.
+const INDEX_ERRORS: [&str; 4] = [
+    "indices element out of data bounds",
+    "input index out of range",
+    "Out of range value in index tensor",
+    "invalid index found",
+];
+
+/// How it says that the system has no memory, or that a tensor is larger than any that it will make.
+const MEMORY_ERRORS: [&str; 5] = [
+    "bad_alloc",
+    "bad allocation",
+    "Failed to allocate memory",
+    "output tensor would require",
+    "size overflow",
+];
 
 pub(super) struct Session {
-    engine: Mutex<ort::session::Session>,
+    engine: Metered,
     signature: Signature,
     /// Whether the calling thread must not compute.
     flushes_to_zero: bool,
+    /// Until a call shows that the declared shapes of the outputs are wrong.
+    writes_in_place: AtomicBool,
+    _weights: MemoryReservation,
+}
+
+/// How one start of a call ended, if not with an error.
+enum Attempt {
+    Replied(Reply),
+    /// It needs at least this many bytes, and they were not free.
+    Lacked(u64),
 }
 
 impl Session {
@@ -29,58 +61,93 @@ impl Session {
         options: &Ort,
         library: &Library,
         threads: usize,
+        budget: &MemoryBudget,
     ) -> anyhow::Result<Self> {
-        let mut builder = configure(options, library, threads)?;
-        let mut proto = model.proto().clone();
-        signature::forget_placeholders(proto.main_mut());
-        // External weights stay apart, as they may be more than one message can hold. They are read
-        // here so that fanin's rule for their place holds, and so that a part reads only its own.
-        for (number, weight) in proto.main_mut().weights.iter_mut().enumerate() {
-            let Some(stored) = weight.stored.take_if(|stored| stored.is_external) else { continue };
-            let location = format!("{number}.data");
-            weight.point_to(&location, 0, stored.len);
-            builder = builder
-                .with_external_initializer_file_in_memory(location, stored.read()?.into())
-                .map_err(plain)?;
+        let builder = load::configure(options, library, threads)?;
+        let mut weights = budget.hold(model.weight_bytes())?;
+        let engine = load::load(model, builder, library, budget)?;
+        // The meter sees the weights that were packed or widened, but not always those used as they are.
+        let unseen = if options.provider.is_some() { 0 } else { weights.bytes() };
+        let bytes = engine.meter().bytes().max(unseen);
+        if bytes != weights.bytes() {
+            drop(weights);
+            weights = budget.hold(bytes)?;
         }
-        proto.weights_mut().into_iter().try_for_each(|weight| weight.inline())?;
-        let bytes = proto.encode_to_vec();
-        drop(proto);
-        let engine = builder.commit_from_memory(&bytes)?.into();
         Ok(Self {
             engine,
             signature: model.signature().clone(),
             flushes_to_zero: options.flushes_to_zero,
+            writes_in_place: (!options.flushes_to_zero).into(),
+            _weights: weights,
         })
     }
 
-    pub(super) fn run(&self, call: &Call, options: &RunOptions) -> anyhow::Result<Reply> {
-        let mut engine = self.engine.lock();
+    pub(super) fn run(&self, call: &Call, stop: &Arc<Stop>) -> anyhow::Result<Reply> {
+        let mut outputs = match self.writes_in_place.load(Relaxed) {
+            true => Outputs::guessed(&self.signature, call),
+            false => Outputs::copied(&self.signature),
+        };
+        let reply = self.run_within_budget(call, stop, &mut outputs);
+        if reply.is_ok() || !outputs.are_in_place || !stop.resume() {
+            return reply;
+        }
+        // The engine checks a buffer's shape before it writes there, so a wrong guess is an error like any
+        // other. Only a call without the guesses tells which it was.
+        outputs.are_in_place = false;
+        let reply = self.run_within_budget(call, stop, &mut outputs)?;
+        self.writes_in_place.store(false, Relaxed);
+        Ok(reply)
+    }
+
+    /// A call that finds the budget taken gives up what it has, waits for more, and starts again.
+    fn run_within_budget(
+        &self,
+        call: &Call,
+        stop: &Arc<Stop>,
+        outputs: &mut Outputs<'_>,
+    ) -> anyhow::Result<Reply> {
+        let budget = call.memory();
+        let mut reserved = budget.empty_reservation();
+        loop {
+            let lacked = match self.attempt(call, stop, outputs, reserved)? {
+                Attempt::Replied(reply) => return Ok(reply),
+                Attempt::Lacked(bytes) => bytes,
+            };
+            // Twice as much where that can be had, so that it starts again only a few times.
+            let most = budget.limit().saturating_sub(budget.held());
+            let reserving = pin!(budget.reserve(lacked.saturating_mul(2).min(most).max(lacked)));
+            reserved = match block_on(select(reserving, pin!(call.cancellation().cancelled()))) {
+                Either::Left((Err(refusal), _)) => return Err(refusal.into()),
+                Either::Left((Ok(reserved), _)) if stop.resume() => reserved,
+                _ => return Err(Error::new(ErrorKind::Cancelled, "the call was cancelled").into()),
+            };
+        }
+    }
+
+    fn attempt(
+        &self,
+        call: &Call,
+        stop: &Arc<Stop>,
+        outputs: &mut Outputs<'_>,
+        reserved: MemoryReservation,
+    ) -> anyhow::Result<Attempt> {
+        let (mut session, meter) = (self.engine.session.lock(), self.engine.meter());
+        let (session, given) = (&mut *session, reserved.bytes());
         if self.flushes_to_zero {
             let inputs = self.inputs(|index| Ok(values::copy(call.input(index)?)?.into()))?;
-            let outputs = futures::executor::block_on(engine.run_async(inputs, options)?)?;
-            return self.reply(call, &outputs, &[]);
+            let (computed, usage) = meter
+                .measure(reserved, stop, || block_on(session.run_async(inputs, &stop.options)?));
+            return conclude(call, computed, usage, given, outputs);
         }
 
         let inputs = self.inputs(|index| values::borrow(call.input(index)?))?;
-        let mut buffers = self.buffers(call)?;
         // It points into the inputs and the buffers, and runs once, while both are alive.
-        let mut binding = engine.create_binding()?;
+        let mut binding = session.create_binding()?;
         inputs.iter().try_for_each(|(name, value)| bind_borrowed(&mut binding, name, value))?;
-        for (port, buffer) in self.signature.outputs().iter().zip(&mut buffers) {
-            match buffer {
-                Some(buffer) => values::bind_output(&mut binding, port.name(), buffer)?,
-                None => binding.bind_output_to_device(port.name(), &MemoryInfo::default())?,
-            }
-        }
-        let outputs = engine.run_binding_with_options(&binding, options)?;
-        let mut bound = buffers.iter_mut().zip(self.signature.outputs());
-        bound.try_for_each(|(buffer, port)| {
-            buffer.iter_mut().try_for_each(|own| values::fill(own, &outputs[port.name()]))
-        })?;
-        let bound: Vec<_> =
-            buffers.into_iter().map(|buffer| buffer.map(TensorMut::freeze)).collect();
-        self.reply(call, &outputs, &bound)
+        outputs.bind(&mut binding)?;
+        let (computed, usage) = meter
+            .measure(reserved, stop, || session.run_binding_with_options(&binding, &stop.options));
+        conclude(call, computed, usage, given, outputs)
     }
 
     fn inputs<'a, 'v>(
@@ -94,94 +161,43 @@ impl Session {
             })
             .collect()
     }
+}
 
-    /// Memory for each output whose shape follows from the declared names and the inputs.
-    fn buffers(&self, call: &Call) -> anyhow::Result<Vec<Option<TensorMut>>> {
-        fn dims(port: &Port) -> Option<&[Dim]> {
-            port.ty().spec()?.dims()
+/// Makes a reply of what the engine returned, for a call that started with `given` bytes reserved.
+fn conclude(
+    call: &Call,
+    computed: ort::Result<SessionOutputs<'_>>,
+    usage: Usage,
+    given: u64,
+    outputs: &mut Outputs<'_>,
+) -> anyhow::Result<Attempt> {
+    let computed = match (computed, usage.lacked) {
+        (Ok(computed), _) => computed,
+        (Err(_), Some(bytes)) => return Ok(Attempt::Lacked(bytes)),
+        (Err(cause), None) => return Err(classify(cause)),
+    };
+    // While they are copied, the outputs are there twice.
+    let for_copying = usage.reserved.bytes().saturating_mul(2);
+    match outputs.reply(call, &computed).map_err(Error::from) {
+        Ok(reply) => Ok(Attempt::Replied(reply)),
+        Err(error) if error.kind() == ErrorKind::OutOfMemory && for_copying > given => {
+            Ok(Attempt::Lacked(for_copying))
         }
-        let mut named = HashMap::new();
-        for (index, port) in self.signature.inputs().iter().enumerate() {
-            for (dim, &extent) in
-                dims(port).unwrap_or_default().iter().zip(call.input(index)?.shape())
-            {
-                if let Dim::Named(name) = dim {
-                    named.insert(name, extent);
-                }
-            }
-        }
-        let extent = |dim| match dim {
-            &Dim::Fixed(extent) => Some(extent),
-            Dim::Named(name) => named.get(name).copied(),
-            _ => None,
-        };
-        let buffer = |(index, port): (usize, _)| {
-            let shape: Vec<_> = dims(port)?.iter().map(extent).collect::<Option<_>>()?;
-            let dtype = port.ty().spec()?.dtype().filter(|&dtype| dtype != DType::Bytes)?;
-            Some(call.alloc_output(index, dtype, shape))
-        };
-        Ok(self
-            .signature
-            .outputs()
-            .iter()
-            .enumerate()
-            .map(|own| buffer(own).transpose())
-            .collect::<Result<_, _>>()?)
-    }
-
-    /// Copies the outputs that were not `bound`, which would otherwise keep the session alive.
-    fn reply(
-        &self,
-        call: &Call,
-        outputs: &ort::session::SessionOutputs<'_>,
-        bound: &[Option<fanin::Tensor>],
-    ) -> anyhow::Result<Reply> {
-        let output = |(index, port): (usize, &Port)| match bound.get(index).cloned().flatten() {
-            Some(tensor) => Ok(tensor),
-            None => {
-                let dtype = port
-                    .ty()
-                    .spec()
-                    .and_then(|spec| spec.dtype())
-                    .context("an output has no type")?;
-                values::extract(&outputs[port.name()], dtype, call, index)
-            }
-        };
-        self.signature.outputs().iter().enumerate().map(output).collect()
+        Err(error) => Err(error.into()),
     }
 }
 
-pub(super) fn configure(
-    options: &Ort,
-    library: &Library,
-    threads: usize,
-) -> anyhow::Result<SessionBuilder> {
-    let mut builder = SessionBuilder::new(&library.environment)?;
-    let cannot_share = threads == 1 || library.shared_threads.is_some_and(|own| own != threads);
-    if options.flushes_to_zero || cannot_share {
-        builder = builder.with_independent_thread_pool().map_err(plain)?;
+/// ONNX Runtime's codes do not tell these apart, so its messages must.
+fn classify(cause: ort::Error) -> anyhow::Error {
+    let says = |words: &str| cause.message().contains(words);
+    if INDEX_ERRORS.into_iter().any(says) {
+        let message = "an index, such as a token id, is out of range";
+        Error::caused_by(ErrorKind::InvalidInput, message, cause).into()
+    } else if MEMORY_ERRORS.into_iter().any(says) {
+        Error::caused_by(ErrorKind::OutOfMemory, "not enough memory for the call", cause).into()
+    } else {
+        cause.into()
     }
-    if options.flushes_to_zero {
-        builder = builder.with_flush_to_zero().map_err(plain)?;
-    }
-    // The count includes the calling thread, which only waits if it must not compute.
-    builder = builder
-        .with_intra_threads(threads + usize::from(options.flushes_to_zero))
-        .map_err(plain)?;
-    // This holds only for a session's own threads, which would spin while another session works.
-    builder = builder.with_intra_op_spinning(false).map_err(plain)?;
-
-    let Some(provider) = &options.provider else { return Ok(builder) };
-    if !options.allows_cpu_fallback {
-        builder = builder.with_disable_cpu_fallback().map_err(plain)?;
-    }
-    let registered = builder.with_execution_providers([provider.clone()]);
-    registered.map_err(|cause| anyhow!("cannot use {}: {cause}", provider.name()))
-}
-
-/// A builder's error holds the builder, which cannot leave its thread.
-fn plain(cause: ort::Error<SessionBuilder>) -> anyhow::Error {
-    anyhow!("{cause}")
 }
 
 /// `IoBinding::bind_input` would copy a borrowed tensor.

@@ -1,7 +1,7 @@
 //! Between fanin's tensors and ONNX Runtime's values.
 
 use anyhow::bail;
-use fanin::{Call, DType, Tensor, TensorMut, bf16, f16};
+use fanin::{DType, Tensor, TensorMut, bf16, f16};
 use ort::session::{IoBinding, SessionInputValue};
 use ort::value::{DynValue, TensorRef, TensorRefMut};
 
@@ -53,37 +53,27 @@ pub(super) fn bind_output(
     })
 }
 
-/// Copies a bound output that ONNX Runtime put elsewhere, as it does one that is also an input.
+/// Copies `value` into `buffer`, unless ONNX Runtime has written it there.
 pub(super) fn fill(buffer: &mut TensorMut, value: &DynValue) -> anyhow::Result<()> {
     with_number!(buffer.dtype(), T => {
         let (shape, elements) = value.try_extract_tensor::<T>()?;
-        if !std::ptr::eq(elements, buffer.as_slice::<T>()?) {
+        if buffer.shape() != extents(shape) {
             buffer.reset(buffer.dtype(), extents(shape))?;
+        }
+        if !std::ptr::eq(elements, buffer.as_slice::<T>()?) {
             buffer.as_mut_slice()?.copy_from_slice(elements);
         }
         Ok(())
     })
 }
 
-pub(super) fn extract(
-    value: &DynValue,
-    dtype: DType,
-    call: &Call,
-    index: usize,
-) -> anyhow::Result<Tensor> {
-    if dtype == DType::Bytes {
-        let (shape, strings) = value.try_extract_strings()?;
-        return Ok(Tensor::new(
-            extents(shape),
-            strings.into_iter().map(String::into_bytes).collect(),
-        )?);
-    }
-    with_number!(dtype, T => {
-        let (shape, elements) = value.try_extract_tensor::<T>()?;
-        let mut output = call.alloc_output(index, dtype, extents(shape))?;
-        output.as_mut_slice()?.copy_from_slice(elements);
-        Ok(output.freeze())
-    })
+pub(super) fn extract_strings(value: &DynValue) -> anyhow::Result<Tensor> {
+    let (shape, strings) = value.try_extract_strings()?;
+    Ok(Tensor::new(extents(shape), strings.into_iter().map(String::into_bytes).collect())?)
+}
+
+pub(super) fn shape(value: &DynValue) -> Vec<usize> {
+    value.dtype().tensor_shape().map(|shape| extents(shape)).unwrap_or_default()
 }
 
 fn extents(shape: &[i64]) -> Vec<usize> {

@@ -29,11 +29,11 @@ pub(super) fn parts(
         };
         crossing.extend(layout.flow.reads[index].iter().filter(crosses).copied());
     }
-    let declared = graph.inputs.iter().chain(&graph.outputs).rev().map(|own| (&*own.name, own));
     let mut shell = layout.proto.clone();
     *shell.main_mut() = proto::Graph::default();
-    let returned = graph.outputs.iter().map(|output| &*output.name).collect();
-    let assembler = Assembler { layout, declared: declared.collect(), returned, crossing, shell };
+    let [given, returned] = [&graph.inputs, &graph.outputs]
+        .map(|values| values.iter().map(|own| (&*own.name, own)).collect());
+    let assembler = Assembler { layout, given, returned, crossing, shell };
 
     let count = pieces.len();
     let part = |(number, piece): (usize, Piece)| {
@@ -57,9 +57,10 @@ pub(super) fn parts(
 
 struct Assembler<'l, 'a> {
     layout: &'l Layout<'a>,
-    /// The model's inputs and outputs.
-    declared: HashMap<&'a str, &'a ValueInfo>,
-    returned: HashSet<&'a str>,
+    /// The model's inputs.
+    given: HashMap<&'a str, &'a ValueInfo>,
+    /// The model's outputs.
+    returned: HashMap<&'a str, &'a ValueInfo>,
     /// Values that one part computes and another reads.
     crossing: HashSet<&'a str>,
     /// The model without its graph's contents.
@@ -71,7 +72,7 @@ impl<'a> Assembler<'_, 'a> {
         let (layout, whole) = (self.layout, self.layout.proto.main());
         let results = || piece.operators.iter().flat_map(|&index| layout.operator(index).results());
         let mut outputs: Vec<_> = results()
-            .filter(|name| self.crossing.contains(name) || self.returned.contains(name))
+            .filter(|name| self.crossing.contains(name) || self.returned.contains_key(name))
             .collect();
         let mut needs = Needs::new(layout);
         piece.operators.iter().for_each(|&index| needs.add_operator(index));
@@ -103,8 +104,11 @@ impl<'a> Assembler<'_, 'a> {
         let inputs: Vec<_> = read.copied().filter(is_input).collect();
 
         let has = |weight: &proto::Weight| needs.weights.contains(&*weight.name);
-        let declare = |names: Vec<&str>| {
-            names.into_iter().map(|name| self.declare(name)).collect::<anyhow::Result<_>>()
+        let declare = |names: Vec<&str>, declared| {
+            names
+                .into_iter()
+                .map(|name| self.declare(name, declared))
+                .collect::<anyhow::Result<_>>()
         };
         let mut model = self.shell.clone();
         *model.main_mut() = proto::Graph {
@@ -117,17 +121,23 @@ impl<'a> Assembler<'_, 'a> {
                 .filter(|own| own.values.as_ref().is_some_and(has))
                 .cloned()
                 .collect(),
-            inputs: declare(inputs)?,
-            outputs: declare(outputs)?,
+            inputs: declare(inputs, &self.given)?,
+            outputs: declare(outputs, &self.returned)?,
             intermediates,
             unknown: whole.unknown.clone(),
         };
         Ok(model)
     }
 
-    fn declare(&self, name: &str) -> anyhow::Result<ValueInfo> {
+    /// As the model `declared` it, or else as far as it is certain. So the shape of an output, which is a
+    /// hint, never becomes that of a later part's input, which is checked.
+    fn declare(
+        &self,
+        name: &str,
+        declared: &HashMap<&str, &ValueInfo>,
+    ) -> anyhow::Result<ValueInfo> {
         let inferred = || Some(ValueInfo::new(name, &self.layout.facts.spec(name)?));
-        let found = self.declared.get(name).map(|&declared| declared.clone()).or_else(inferred);
+        let found = declared.get(name).map(|&declared| declared.clone()).or_else(inferred);
         found.with_context(|| {
             format!("the cut crosses {name:?}, which is not a tensor of a known type")
         })

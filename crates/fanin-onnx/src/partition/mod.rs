@@ -121,10 +121,7 @@ impl Partition {
     /// If the parts are not placed on devices.
     pub fn graph(&self) -> anyhow::Result<Graph> {
         let (mut graph, signature) = (Graph::builder(self.whole.name()), self.whole.signature());
-        let declare = |port: &fanin::Port| {
-            graph.input(port.name(), port.ty().spec().cloned().unwrap_or_default())
-        };
-        let inputs: Vec<_> = signature.inputs().iter().map(declare).collect();
+        let inputs: Vec<_> = signature.inputs().iter().map(|port| graph.input_for(port)).collect();
         let outputs = self.add_to(&mut graph, "", &inputs)?;
         signature
             .outputs()

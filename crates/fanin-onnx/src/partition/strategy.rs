@@ -28,6 +28,19 @@ pub trait Support: Sealed {
     fn refusals(&self, model: &Model) -> Vec<Option<String>>;
 }
 
+impl Model {
+    /// Why `device` cannot run some of the model's operators, with a reason for each. Local functions
+    /// are inlined first. This computes, as [`Model::partition`] does.
+    ///
+    /// # Errors
+    /// If its local functions are malformed.
+    pub fn refusals(&self, device: &dyn Support) -> anyhow::Result<Vec<String>> {
+        let proto = self.flattened().map_err(|cause| self.error(&cause))?;
+        let flat = Self::new(self.label().into(), self.path(), proto)?;
+        Ok(device.refusals(&flat).into_iter().flatten().collect())
+    }
+}
+
 pub trait Sealed {}
 
 impl Sealed for crate::Embedded {}

@@ -7,8 +7,10 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
-use fanin::{Call, Device, DeviceInfo, Error, Kernel, LoadContext, Program, Reply, async_trait};
+use anyhow::anyhow;
+use fanin::{
+    Call, Device, DeviceInfo, Kernel, LoadContext, MemoryReservation, Program, Reply, async_trait,
+};
 use tract::prelude::*;
 
 use self::convert::{datum_type, from_tract, to_tract};
@@ -25,7 +27,8 @@ const USUAL_LOAD: Duration = Duration::from_secs(3);
 ///
 /// The first load on a machine compiles tract's kernels into a cache on disk. That takes minutes, and is
 /// announced by a `tracing` warning. Inputs and outputs are copied and pass through the host, and a call
-/// that has started cannot be interrupted.
+/// that has started cannot be interrupted. What a call allocates inside tract does not count against the
+/// executor's memory budget.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Tract {
@@ -83,7 +86,7 @@ impl Tract {
                 );
             }
             // tract panics if it cannot make its context.
-            thread.join().unwrap_or_else(|panic| bail!("tract {}", Error::from_panic(&*panic)))
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         })
     }
 }
@@ -100,9 +103,12 @@ impl Device for Tract {
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
         let (options, model) = (self.clone(), for_load(program, context).await?);
+        let on_host = if self.runtime == "cpu" { model.weight_bytes() } else { 0 };
+        let _weights =
+            context.memory().hold(on_host).map_err(|cause| model.error(&cause.into()))?;
         let open = move |model: &Model| {
             let runnable = options.prepare(model).map_err(|cause| anyhow!("{cause:#}"))?;
-            Ok(Session { runnable, model: model.clone() })
+            Ok(Session { runnable, model: model.clone(), _weights })
         };
         kernel::load(model, context, open).await
     }
@@ -117,6 +123,7 @@ impl Engine for Session {
 struct Session {
     runnable: Runnable,
     model: Model,
+    _weights: MemoryReservation,
 }
 
 impl Session {

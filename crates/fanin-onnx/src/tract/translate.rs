@@ -6,7 +6,7 @@ use tract::prelude::{Model as Typed, *};
 
 use super::convert::datum_type;
 use crate::proto::{Attribute, Graph, Operator, ValueInfo, element};
-use crate::{Model, signature};
+use crate::{Model, hints, signature};
 
 pub(super) fn translate(model: &Model) -> anyhow::Result<Typed> {
     let signature = model.signature();
@@ -18,7 +18,7 @@ pub(super) fn translate(model: &Model) -> anyhow::Result<Typed> {
     signature::forget_placeholders(graph);
     rename_free_extents(graph);
     // tract refuses a model unless it can prove what is declared.
-    graph.outputs.iter_mut().filter_map(|value| value.shape_mut()).for_each(|shape| *shape = None);
+    hints::forget(graph);
     evaluate_formulas(graph, signature)?;
     proto.weights_mut().into_iter().try_for_each(|weight| weight.inline())?;
     let options = OnnxOptions { ignore_value_info: true, ..OnnxOptions::default() };

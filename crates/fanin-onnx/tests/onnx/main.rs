@@ -2,7 +2,9 @@
 
 mod embedded;
 mod files;
+mod hints;
 mod onnxruntime;
+mod ort_limits;
 mod partition;
 mod random_models;
 mod repairs;
