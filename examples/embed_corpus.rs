@@ -30,7 +30,7 @@ const LONGEST_LINE: usize = 16 << 10;
 /// Embed each line of a text file with MiniLM. Row N is line N, blank lines included.
 #[derive(Parser)]
 struct Args {
-    /// A UTF-8 text file. The model reads the first 128 tokens of each line, about 100 words.
+    /// A UTF-8 text file. The model reads the first 256 tokens of each line, about 200 words.
     input: PathBuf,
     /// The .npy file to write.
     output: PathBuf,

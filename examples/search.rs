@@ -22,8 +22,8 @@ const IN_FLIGHT: usize = 256;
 struct Args {
     /// What to look for.
     query: String,
-    /// A UTF-8 text file, in place of the built-in notes on fanin. The model reads the first 128
-    /// tokens of each line, about 100 words.
+    /// A UTF-8 text file, in place of the built-in notes on fanin. The model reads the first 256
+    /// tokens of each line, about 200 words.
     #[arg(long)]
     file: Option<PathBuf>,
     /// A folder with tokenizer.json and model.onnx, in place of the download.

@@ -1,4 +1,4 @@
-//! MiniLM against embeddings from ONNX Runtime, and in parts against the whole.
+//! MiniLM against embeddings from ONNX Runtime and sentence-transformers, and in parts against the whole.
 
 use fanin::{Device, Executor, Plan, Request, Tensor};
 use fanin_examples::minilm::MiniLm;
@@ -14,6 +14,7 @@ struct Reference {
 #[derive(Deserialize)]
 struct Sentence {
     text: String,
+    #[serde(default)]
     input_ids: Vec<i64>,
     embedding: Vec<f32>,
 }
@@ -40,6 +41,24 @@ async fn load(device: impl Device) -> (Plan, Vec<Sentence>) {
 #[ignore = "downloads a model; see tests/interop/run"]
 async fn minilm_embeddings_equal_the_reference_as_concurrent_runs_and_as_one_padded_batch() {
     assert_embeddings(Embedded::new()).await;
+}
+
+/// The texts are short, long, longer than the model reads, multilingual and empty.
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "downloads a model; see tests/interop/run"]
+async fn minilm_in_the_examples_and_in_embed_toml_equals_sentence_transformers() {
+    let Reference { sentences } =
+        serde_json::from_str(include_str!("data/minilm-sentence-transformers.json")).unwrap();
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../examples/embed.toml");
+    let (_executor, of_file) = fanin_pipeline::load(file).await.unwrap();
+    for plan in [of_file, load(Embedded::new()).await.0] {
+        let run = |it: &Sentence| plan.run(Request::new().input("text", [it.text.as_str()]));
+        let answers = try_join_all(sentences.iter().map(run)).await.unwrap();
+        for (outputs, sentence) in answers.iter().zip(&sentences) {
+            sentence.assert_embedding(outputs.tensor("embedding").unwrap());
+        }
+        assert_one_batch(&plan, &sentences).await;
+    }
 }
 
 #[cfg(feature = "tract")]
@@ -71,7 +90,10 @@ async fn assert_embeddings(device: impl Device) {
         );
         sentence.assert_embedding(outputs.tensor("embedding").unwrap());
     }
+    assert_one_batch(&plan, &sentences).await;
+}
 
+async fn assert_one_batch(plan: &Plan, sentences: &[Sentence]) {
     let texts: Vec<_> = sentences.iter().map(|sentence| sentence.text.as_str()).collect();
     let batch = plan.run(Request::new().input("text", texts)).await.unwrap();
     for (row, sentence) in sentences.iter().enumerate() {

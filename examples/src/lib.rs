@@ -20,6 +20,9 @@ mod manual {
     #[doc = include_str!("../../docs/devices.md")]
     struct Devices;
 
+    #[doc = include_str!("../../docs/models.md")]
+    struct Models;
+
     #[doc = include_str!("../../docs/onnx.md")]
     struct Onnx;
 

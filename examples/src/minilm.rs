@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use fanin::graph::NodeBuilder;
 use fanin::{Graph, Spec};
+use fanin_pipeline::tokenizer::Tokenizer;
 use fanin_pipeline::{hub, steps};
 
 const REPOSITORY: &str = "Xenova/all-MiniLM-L6-v2";
+/// Where sentence-transformers cuts this model's texts. The ONNX export lacks the file that says so.
+const MOST_TOKENS: usize = 256;
 
 /// The model's two files.
 #[derive(Debug)]
@@ -56,12 +59,14 @@ impl MiniLm {
         &self,
         options: impl FnOnce(NodeBuilder<'_>) -> NodeBuilder<'_>,
     ) -> anyhow::Result<Graph> {
+        let tokenizer = Tokenizer::builder(&self.tokenizer)?.max_length(MOST_TOKENS).build()?;
         let mut graph = Graph::builder("embed");
         let text = graph.input("text", Spec::bytes().dim("batch"));
-        let [ids, mask, types] = graph
-            .node("tokenize", steps::tokenize(&self.tokenizer)?)
-            .input(text)
-            .outputs(["input_ids", "attention_mask", "token_type_ids"]);
+        let [ids, mask, types] = graph.node("tokenize", tokenizer.program()).input(text).outputs([
+            "input_ids",
+            "attention_mask",
+            "token_type_ids",
+        ]);
         let [hidden] = options(graph.node("encode", fanin_onnx::file(&self.model)).on("onnx"))
             .named_input("input_ids", ids)
             .named_input("attention_mask", mask)

@@ -26,6 +26,7 @@ mod analysis;
 mod coupling;
 mod diagnosis;
 mod embedded;
+mod external;
 #[cfg(any(feature = "ort", feature = "tract"))]
 mod hints;
 mod kernel;
@@ -46,6 +47,7 @@ mod weights;
 pub use self::tract::Tract;
 pub use diagnosis::Precision;
 pub use embedded::Embedded;
+pub use external::external_files;
 pub use model::{Model, file};
 #[cfg(feature = "ort")]
 pub use onnxruntime::Ort;

@@ -152,17 +152,39 @@ fn find_external(
 /// Finds `location` beside `model`.
 ///
 /// With links followed, it must lie under the folder that the model seems to be in or the one that it
-/// really is in. That is ONNX Runtime's rule: it admits the Hugging Face cache, where both files are
-/// links, and keeps a model from reading any other file.
+/// really is in. That is ONNX Runtime's rule, which keeps a model from reading any other file. A link in
+/// the model's folder may also lead elsewhere in the Hugging Face cache that the model is in, since that
+/// cache spreads the files of one repository over several folders.
 fn resolve(model: &Path, location: &str) -> anyhow::Result<PathBuf> {
     let folder_of =
         |file: PathBuf| -> io::Result<_> { file.parent().unwrap_or(&file).canonicalize() };
     let folders = [folder_of(std::path::absolute(model)?)?, folder_of(model.canonicalize()?)?];
-    let path = folders[0].join(location).canonicalize();
-    let path = path.map_err(|cause| anyhow!("cannot find its weights in {location:?}: {cause}"))?;
+    let cannot_find = |cause| anyhow!("cannot find its weights in {location:?}: {cause}");
+    let link = folders[0].join(location);
+    let path = link.canonicalize().map_err(cannot_find)?;
+
+    let is_in_folder = folders.iter().any(|folder| path.starts_with(folder));
+    let is_linked_from_folder = folder_of(link)?.starts_with(&folders[0]);
+    let cache = path.parent().and_then(hub_cache_around);
+    let shares_cache = cache.is_some() && cache == hub_cache_around(&folders[1]);
     ensure!(
-        folders.iter().any(|folder| path.starts_with(folder)) && path.is_file(),
+        path.is_file() && (is_in_folder || is_linked_from_folder && shares_cache),
         "its weights in {location:?} are not a file in the model's folder"
     );
     Ok(path)
+}
+
+/// The root of the Hugging Face cache, if `folder` is in a repository's folder there, or is one of the
+/// folders `blobs/XX` that all repositories share.
+fn hub_cache_around(folder: &Path) -> Option<&Path> {
+    fn name(folder: &Path) -> &str {
+        folder.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+    let parent = folder.parent()?;
+    let is_hash_prefix =
+        |name: &str| name.len() == 2 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    if name(parent) == "blobs" && is_hash_prefix(name(folder)) {
+        return parent.parent();
+    }
+    folder.ancestors().find(|folder| name(folder).starts_with("models--"))?.parent()
 }

@@ -5,7 +5,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `tokenizers` | `steps::tokenize` |
+//! | `tokenizers` | `steps::tokenize`, and `tokenizer` for its options |
 //! | `hub` | `hub`: files from the Hugging Face Hub |
 //! | `npy` | `npy`: NumPy's `.npy` and `.npz` files |
 //! | `ort` | The [engines](Engine) `ort` and `ort-cuda` |
@@ -17,16 +17,17 @@
 mod draft;
 mod engine;
 mod file;
-#[cfg(feature = "hub")]
-pub mod hub;
 mod lines;
-mod locate;
 #[cfg(feature = "npy")]
 pub mod npy;
 pub mod steps;
 
 pub use draft::Draft;
 pub use engine::Engine;
+#[cfg(feature = "hub")]
+pub use fanin_models::hub;
+pub use fanin_models::locate;
+#[cfg(feature = "tokenizers")]
+pub use fanin_models::tokenizer;
 pub use file::{Pipeline, Registry, Settings, load, write_partition};
 pub use lines::Lines;
-pub use locate::locate;

@@ -8,7 +8,7 @@ use fanin_onnx::Model;
 use indexmap::IndexMap;
 use toml::Spanned;
 
-use super::registry::Shaping;
+use super::registry::{Shaping, Step, WithLength};
 use super::source::unknown;
 use super::{Registry, Settings, types};
 
@@ -28,6 +28,7 @@ pub(super) struct Node<'a> {
     pub(super) conditions: Vec<(Reference, bool)>,
     pub(super) after: Vec<Reference>,
     pub(super) shaping: Option<Shaping>,
+    pub(super) with_length: Option<WithLength>,
     copies: Option<usize>,
     fallbacks: Vec<String>,
     batching: Option<Batching>,
@@ -42,7 +43,10 @@ impl<'a> Node<'a> {
         registry: &Registry,
         known_devices: &[&str],
     ) -> anyhow::Result<Self> {
-        let program = program(&mut table, registry)?;
+        let (program, with_length) = match step(&mut table, registry)? {
+            Some(Step { program, with_length }) => (Some(program), with_length),
+            None => (None, None),
+        };
         let inputs = match table.has_table("inputs") {
             true => table
                 .require::<IndexMap<String, _>>("inputs")?
@@ -68,6 +72,7 @@ impl<'a> Node<'a> {
             conditions,
             after,
             shaping,
+            with_length,
             copies,
             fallbacks,
             batching,
@@ -115,18 +120,21 @@ impl<'a> Node<'a> {
     }
 }
 
-fn program(table: &mut Settings<'_>, registry: &Registry) -> anyhow::Result<Option<Program>> {
-    let program = if table.has("step") {
-        registry.program(table)?
+/// `None` for a merge.
+fn step(table: &mut Settings<'_>, registry: &Registry) -> anyhow::Result<Option<Step>> {
+    let step = if table.has("step") {
+        registry.make_step(table)?
     } else if table.has("model") {
         let model = Model::read(table.file("model")?);
-        Some(model.map_err(|cause| table.error_at("model", cause))?.program())
+        Some(model.map_err(|cause| table.error_at("model", cause))?.program().into())
     } else {
         return Err(table.missing(&["model", "step"]));
     };
-    let Some(program) = program else { return Ok(None) };
-    let declared = table.table("signature")?.map(types::signature).transpose()?;
-    Ok(Some(declared.into_iter().fold(program, Program::with_signature)))
+    let Some(step) = step else { return Ok(None) };
+    Ok(Some(match table.table("signature")? {
+        Some(declared) => step.program.with_signature(types::signature(declared)?).into(),
+        None => step,
+    }))
 }
 
 fn devices(table: &mut Settings<'_>, key: &str, known: &[&str]) -> anyhow::Result<Vec<String>> {

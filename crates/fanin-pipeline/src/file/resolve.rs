@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use fanin::graph::NodeBuilder;
-use fanin::{GraphBuilder, Port, Program, Signature, Spec, Value};
+use fanin::{Dim, GraphBuilder, Port, Program, Signature, Spec, Value};
 use indexmap::IndexMap;
 
 use super::node::{Node, Reference};
@@ -27,6 +27,14 @@ pub(super) struct Resolver<'a> {
 
 fn spec(port: &Port) -> Spec {
     port.ty().spec().cloned().unwrap_or_default()
+}
+
+/// The port that a node's input is for: the one of its name, or else the one at its position.
+fn port<'a>(ports: &'a [Port], position: usize, name: Option<&str>) -> Option<&'a Port> {
+    match name {
+        Some(name) => ports.iter().find(|port| port.name() == name),
+        None => ports.get(position),
+    }
 }
 
 impl<'a> Node<'a> {
@@ -160,7 +168,8 @@ impl<'a> Resolver<'a> {
                 let after = node.after.iter().map(|value| Ok(self.values[&self.find(value)?.0]));
                 let after = after.collect::<anyhow::Result<Vec<_>>>()?;
 
-                let program = self.shaped(index, program.clone())?;
+                let program = self.fitted(index, program.clone())?;
+                let program = self.shaped(index, program)?;
                 let built = node.configure(self.graph.node(node.name, program));
                 let built = after.into_iter().fold(built, NodeBuilder::after);
                 let built = conditions.into_iter().fold(built, |it, (value, is)| {
@@ -178,6 +187,37 @@ impl<'a> Resolver<'a> {
         };
         self.values.extend((0..).map(|port| Origin::Output { node: index, port }).zip(outputs));
         Ok(())
+    }
+
+    /// Makes a step give rows of a fixed length, if it can and a node that reads them takes no other.
+    fn fitted(&self, index: usize, program: Program) -> anyhow::Result<Program> {
+        let node = &self.nodes[index];
+        let Some(with_length) = &node.with_length else { return Ok(program) };
+        let Some((reader, length)) = self.fixed_length(index) else { return Ok(program) };
+        with_length(length).map_err(|cause| {
+            node.table.error(format_args!("for node {:?}: {cause:#}", reader.name))
+        })
+    }
+
+    /// A node that reads an output of the node `index` as rows of one length, and that length.
+    fn fixed_length(&self, index: usize) -> Option<(&'a Node<'a>, usize)> {
+        let is_ours = |reference: &Reference| {
+            let origin = self.origins.get(reference.get_ref());
+            matches!(origin, Some(&(Origin::Output { node, .. }, _)) if node == index)
+        };
+        self.nodes.iter().enumerate().find_map(|(reader_index, reader)| {
+            let mut inputs = reader.inputs.iter().enumerate().filter(|(_, (_, it))| is_ours(it));
+            inputs.find_map(|(position, (name, _))| {
+                // A merge passes the rows on.
+                if reader.program.is_none() {
+                    return self.fixed_length(reader_index);
+                }
+                match spec(port(reader.signature()?.inputs(), position, name.as_deref())?).dims()? {
+                    &[_, Dim::Fixed(length), ..] => Some((reader, length)),
+                    _ => None,
+                }
+            })
+        })
     }
 
     /// Gives a step's outputs the shape that follows from its input's, if that is known.
@@ -215,10 +255,7 @@ impl<'a> Resolver<'a> {
             let Some(ports) = ports else {
                 return Ok((name.as_deref(), self.values[&self.find(reference)?.0]));
             };
-            let port = name
-                .as_ref()
-                .map_or(ports.get(index), |name| ports.iter().find(|it| it.name() == name));
-            let port = port.ok_or_else(|| {
+            let port = port(ports, index, name.as_deref()).ok_or_else(|| {
                 let problem = match name {
                     Some(name) => unknown("input", name, ports.iter().map(Port::name)),
                     None => format!("it has only {} inputs", ports.len()),

@@ -86,14 +86,14 @@ impl<'a> Settings<'a> {
         }
     }
 
-    /// The file that `key` names: a path relative to the pipeline file, or `hf:OWNER/REPO/FILE`, which is
+    /// The file that `key` names: a path relative to the pipeline file, or `hf:OWNER/REPO[@REVISION]/FILE`, which is
     /// downloaded unless it is in the cache.
     ///
     /// # Errors
     /// If the key is missing, or the download fails.
     pub fn file(&mut self, key: &str) -> anyhow::Result<PathBuf> {
         let name: String = self.require(key)?;
-        let path = if name.starts_with(crate::locate::HUB_PREFIX) {
+        let path = if name.starts_with(fanin_models::HUB_PREFIX) {
             let (sender, downloaded) = tokio::sync::oneshot::channel();
             self.downloads.send((name, sender))?;
             downloaded.blocking_recv()?.map_err(|cause| self.error_at(key, cause))?

@@ -1,11 +1,16 @@
 //! The steps and the kinds of device that a file can name.
 
+#[cfg(feature = "tokenizers")]
+mod tokenize;
+
 use std::fmt;
 use std::sync::Arc;
 
 use fanin::{Device, Program};
 use indexmap::IndexMap;
 
+#[cfg(feature = "tokenizers")]
+use self::tokenize::step as tokenize;
 use super::Settings;
 use super::source::unknown;
 use crate::engine::{Engine, Options};
@@ -38,10 +43,26 @@ type Maker<T> = Arc<dyn Fn(&mut Settings<'_>) -> anyhow::Result<T> + Send + Sync
 #[derive(Clone)]
 #[must_use]
 pub struct Registry {
-    steps: Makers<Program>,
+    steps: Makers<Step>,
     /// The steps that work along the last axis.
     shaped: Vec<&'static str>,
     kinds: Makers<Vec<Arc<dyn Device>>>,
+}
+
+/// What a node runs.
+pub(super) struct Step {
+    pub(super) program: Program,
+    /// For a step whose outputs are `[batch, length]` with a length of its own choice.
+    pub(super) with_length: Option<WithLength>,
+}
+
+/// Makes a step's program again, for a reader that takes rows of only this length.
+pub(super) type WithLength = Box<dyn Fn(usize) -> anyhow::Result<Program>>;
+
+impl From<Program> for Step {
+    fn from(program: Program) -> Self {
+        Self { program, with_length: None }
+    }
 }
 
 /// How a step's outputs follow its input, which a signature cannot say for every rank.
@@ -66,7 +87,7 @@ impl Registry {
             .step("remote", super::remote::program)
             .replicas("remote", super::remote::devices);
         let registry = registry
-            .step("tokenize", tokenize)
+            .insert("tokenize".into(), Arc::new(tokenize))
             .step("mean-pool", |_| Ok(steps::mean_pool()))
             .step("normalize", |_| Ok(steps::normalize()))
             .step("softmax", |_| Ok(steps::softmax()))
@@ -80,13 +101,16 @@ impl Registry {
     ///
     /// If its program has no signature, the node lists its inputs, and names its outputs unless there is one.
     pub fn step(
-        mut self,
+        self,
         name: impl Into<String>,
         make: impl Fn(&mut Settings<'_>) -> anyhow::Result<Program> + Send + Sync + 'static,
     ) -> Self {
-        let name = name.into();
+        self.insert(name.into(), Arc::new(move |settings| make(settings).map(Step::from)))
+    }
+
+    fn insert(mut self, name: String, make: Maker<Step>) -> Self {
         self.shaped.retain(|own| *own != name);
-        self.steps.insert(name, Arc::new(make));
+        self.steps.insert(name, make);
         self
     }
 
@@ -110,7 +134,7 @@ impl Registry {
     }
 
     /// `None` for a merge.
-    pub(super) fn program(&self, node: &mut Settings<'_>) -> anyhow::Result<Option<Program>> {
+    pub(super) fn make_step(&self, node: &mut Settings<'_>) -> anyhow::Result<Option<Step>> {
         let name: String = node.require("step")?;
         match self.steps.get(&name) {
             Some(make) => make(node).map(Some).map_err(|cause| node.locate(cause)),
@@ -172,14 +196,8 @@ fn thread_count(device: &mut Settings<'_>, key: &str) -> anyhow::Result<Option<u
     }
 }
 
-#[cfg(feature = "tokenizers")]
-fn tokenize(settings: &mut Settings<'_>) -> anyhow::Result<Program> {
-    steps::tokenize(settings.file("tokenizer")?)
-        .map_err(|cause| settings.error_at("tokenizer", cause))
-}
-
 #[cfg(not(feature = "tokenizers"))]
-fn tokenize(_: &mut Settings<'_>) -> anyhow::Result<Program> {
+fn tokenize(_: &mut Settings<'_>) -> anyhow::Result<Step> {
     anyhow::bail!("this program was built without the feature `tokenizers`")
 }
 

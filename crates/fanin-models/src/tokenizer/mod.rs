@@ -1,0 +1,217 @@
+//! From text to a model's inputs, with a Hugging Face `tokenizer.json` and the files beside it.
+//!
+//! ```no_run
+//! use fanin_models::tokenizer::Tokenizer;
+//!
+//! # fn tokenize() -> anyhow::Result<()> {
+//! let tokenizer = Tokenizer::builder("minilm/tokenizer.json")?.max_length(256).build()?;
+//! assert_eq!(tokenizer.encode("a cat")?.ids(), [101, 1037, 4937, 102]);
+//! let step = tokenizer.program();
+//! # Ok(()) }
+//! ```
+
+mod builder;
+mod config;
+mod excerpt;
+mod file;
+mod filler;
+mod reader;
+mod seams;
+mod step;
+mod tokens;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use builder::TokenizerBuilder;
+use fanin::{Error, ErrorKind};
+use file::TokenizerFile;
+use reader::Reader;
+pub use tokens::Tokens;
+
+/// For a model that names no limit, a text with more tokens is refused, as it could exhaust memory.
+const MOST_TOKENS: usize = 1 << 20;
+/// How far past the limit a text that is refused is still counted, to tell its length.
+const COUNTED_PAST_LIMIT: usize = 1 << 14;
+
+/// A model's tokenizer, which cuts and pads text as the model expects. Cheap to clone.
+///
+/// It gives the tokens that tokenising a whole text and then cutting them would, but reads only as much of the
+/// text as those that it keeps need.
+#[derive(Clone)]
+pub struct Tokenizer {
+    file: Arc<TokenizerFile>,
+    max_length: Option<usize>,
+    truncates: bool,
+    truncate_side: Side,
+    fixed_length: Option<usize>,
+    pad_id: u32,
+    pad_side: Side,
+    has_offsets: bool,
+}
+
+/// An end of a text, or of a row of tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    /// Its start.
+    Left,
+    /// Its end.
+    Right,
+}
+
+/// Tells long work that nobody wants its result any more.
+type IsCancelled<'a> = &'a dyn Fn() -> bool;
+
+impl Tokenizer {
+    /// The most tokens that the model takes, its special ones included, if anything says.
+    pub fn max_length(&self) -> Option<usize> {
+        self.max_length
+    }
+
+    /// The id that rows are padded with.
+    pub fn pad_id(&self) -> u32 {
+        self.pad_id
+    }
+
+    /// The tokens of `text`, with the model's special tokens and without padding. This blocks.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](ErrorKind::InvalidInput) if the text is too long and may not be cut, or the tokens to keep
+    /// depend on over 1 MiB of text that cannot be divided. Any other error is a fault in the tokenizer's file.
+    pub fn encode(&self, text: &str) -> fanin::Result<Tokens> {
+        self.encode_row(text, None, &|| false)
+    }
+
+    /// The tokens of two texts as one sequence, such as a query and a document. This blocks.
+    ///
+    /// If they are too long together, the longer is cut first, and then both alike.
+    ///
+    /// # Errors
+    /// As [`Tokenizer::encode`], or if the longest length has no room for a pair's special tokens.
+    pub fn encode_pair(&self, first: &str, second: &str) -> fanin::Result<Tokens> {
+        self.encode_row(first, Some(second), &|| false)
+    }
+
+    fn encode_row(
+        &self,
+        first: &str,
+        second: Option<&str>,
+        is_cancelled: IsCancelled<'_>,
+    ) -> fanin::Result<Tokens> {
+        let room = self.room(second.is_some())?;
+        let truncates = self.truncates && self.max_length.is_some();
+        let cut_side = if truncates { self.truncate_side } else { Side::Right };
+        let reader =
+            |text| Reader::new(&self.file, text, room, cut_side, self.has_offsets, is_cancelled);
+        let (mut first, mut second) = (reader(first), second.map(reader));
+
+        if !truncates {
+            self.check_length(room, &mut first, second.as_mut())?;
+        }
+        let (first_kept, second_kept) = match &mut second {
+            Some(second) => share(room, &mut first, second)?,
+            None => (first.count_up_to(room)?, 0),
+        };
+        let (first, second) = (first.finish(first_kept), second.map(|it| it.finish(second_kept)));
+        Ok(Tokens::new(&self.file.add_special_tokens(first, second)?, self.has_offsets))
+    }
+
+    /// How many tokens of text fit beside the special ones.
+    fn room(&self, is_pair: bool) -> fanin::Result<usize> {
+        let (limit, special) = (self.limit(), self.file.special_count(is_pair));
+        limit.checked_sub(special).ok_or_else(|| {
+            let path = self.file.path.display();
+            let message =
+                format!("{path}: a length of {limit} has no room for its {special} special tokens");
+            Error::new(ErrorKind::InvalidOptions, message)
+        })
+    }
+
+    fn limit(&self) -> usize {
+        self.max_length.unwrap_or(MOST_TOKENS)
+    }
+
+    fn check_length<'a>(
+        &self,
+        room: usize,
+        first: &mut Reader<'a>,
+        second: Option<&mut Reader<'a>>,
+    ) -> fanin::Result<()> {
+        let what = if second.is_some() { "the pair" } else { "the text" };
+        let (mut count, mut is_exact) = (0, true);
+        for reader in [Some(first), second].into_iter().flatten() {
+            reader.count_up_to(room.saturating_add(COUNTED_PAST_LIMIT))?;
+            count += reader.count();
+            is_exact &= reader.is_counted();
+        }
+        if count <= room {
+            return Ok(());
+        }
+        let (limit, about) = (self.limit(), if is_exact { "" } else { "at least " });
+        let length = count + (limit - room);
+        let advice = match self.max_length {
+            Some(_) => "shorten it, or let `truncate` cut it",
+            None => "set `max_length`",
+        };
+        let message =
+            format!("{what} has {about}{length} tokens, and the limit is {limit}; {advice}");
+        Err(Error::new(ErrorKind::InvalidInput, message))
+    }
+}
+
+/// How many tokens each text of a pair keeps, by Hugging Face's rule `longest_first`.
+fn share<'a>(
+    room: usize,
+    first: &mut Reader<'a>,
+    second: &mut Reader<'a>,
+) -> fanin::Result<(usize, usize)> {
+    let half = room / 2;
+    let counts = (first.count_up_to(room)?, second.count_up_to(room)?);
+    Ok(match counts {
+        (first, second) if first <= half => (first, second.min(room - first)),
+        (first, second) if second <= half => (first.min(room - second), second),
+        // An odd token goes to the longer text, which takes counting to the end of the shorter.
+        _ if room % 2 == 1 && is_longer(first, second)? => (room - half, half),
+        _ => (half, room - half),
+    })
+}
+
+fn is_longer(first: &mut Reader<'_>, second: &mut Reader<'_>) -> fanin::Result<bool> {
+    loop {
+        let known = second.count();
+        if first.count_up_to(known + 1)? <= known {
+            return Ok(false);
+        }
+        let known = first.count();
+        if second.count_up_to(known)? < known {
+            return Ok(true);
+        }
+    }
+}
+
+impl fmt::Debug for Tokenizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Tokenizer")
+            .field("path", &self.file.path)
+            .field("max_length", &self.max_length)
+            .field("fixed_length", &self.fixed_length)
+            .field("pad_id", &self.pad_id)
+            .finish_non_exhaustive()
+    }
+}
+
+#[test]
+fn a_long_text_is_given_up_when_its_run_ends() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("tokenizer.json");
+    let model = r#"{"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"}"#;
+    let file = format!(r#"{{"pre_tokenizer": {{"type": "Whitespace"}}, "model": {model}}}"#);
+    std::fs::write(&path, file).unwrap();
+    let tokenizer = Tokenizer::builder(path).unwrap().build().unwrap();
+
+    let looks = std::cell::Cell::new(0);
+    let ends_at_third_look = || looks.replace(looks.get() + 1) == 2;
+    let error = tokenizer.encode_row(&"word ".repeat(100_000), None, &ends_at_third_look);
+    assert_eq!((error.unwrap_err().kind(), looks.get()), (ErrorKind::Cancelled, 3));
+}
