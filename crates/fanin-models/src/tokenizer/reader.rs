@@ -18,6 +18,8 @@ use super::{IsCancelled, Side};
 
 /// A generous guess, so that the first excerpt is usually the last.
 const BYTES_PER_TOKEN: usize = 6;
+/// A short text is tokenised on the runtime's own worker, so it is never searched for seams, which can be slow.
+const SMALLEST_EXCERPT: usize = 256;
 /// An excerpt of this size drops its start, if it can.
 const LARGE_EXCERPT: usize = 8 << 10;
 /// Bounds the memory and the time between two looks at whether the run has ended.
@@ -127,7 +129,8 @@ impl<'a> Reader<'a> {
         }
         let guess = wanted_tokens.saturating_add(seams.margin).saturating_mul(BYTES_PER_TOKEN);
         // At least doubling keeps the work of reading the start again in proportion.
-        let target = (size + guess.min(LARGE_EXCERPT).max(size)).min(LARGEST_EXCERPT);
+        let target =
+            (size + guess.clamp(SMALLEST_EXCERPT, LARGE_EXCERPT).max(size)).min(LARGEST_EXCERPT);
         if !self.is_sparse {
             self.excerpt.read(target - size);
             return Ok(());
