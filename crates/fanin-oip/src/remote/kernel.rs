@@ -91,12 +91,14 @@ impl RemoteKernel {
     fn failure(&self, status: &Status, call: &Call) -> Error {
         let is_late = call.deadline().is_some_and(|deadline| deadline <= Instant::now());
         let is_too_large = status.message().contains("larger than max");
+        let lacks_memory = status.message().contains("not enough memory");
         let kind = match status.code() {
             _ if is_late => ErrorKind::DeadlineExceeded,
             _ if status.source().is_some() => ErrorKind::Unavailable,
             // The server's deadline is rounded, or its own.
             Code::DeadlineExceeded => ErrorKind::DeadlineExceeded,
             Code::ResourceExhausted if is_too_large => ErrorKind::KernelFailed,
+            Code::ResourceExhausted if lacks_memory => ErrorKind::OutOfMemory,
             Code::Unavailable | Code::ResourceExhausted => ErrorKind::Overloaded,
             Code::Cancelled | Code::Aborted | Code::NotFound => ErrorKind::Unavailable,
             Code::InvalidArgument => ErrorKind::InvalidInput,
@@ -129,7 +131,7 @@ fn pick(port: &Port, outputs: &[(String, Tensor)]) -> anyhow::Result<Data> {
         return Ok(Data::absent());
     };
     ensure!(named.next().is_none(), "the reply has two outputs {name:?}");
-    let fits = port.ty().spec().is_some_and(|spec| spec.admits(tensor));
+    let fits = port.checked_ty().spec().is_some_and(|spec| spec.admits(tensor));
     ensure!(fits, "output {name:?}: expected {}, got {tensor}", port.ty());
     Ok(tensor.clone().into())
 }

@@ -24,7 +24,8 @@ use crate::wire::messages::{ModelMetadata, Query};
 
 /// The model that a server calls `name`, in the version that the server chooses.
 ///
-/// Its signature comes from the server's metadata, unless [`Program::with_signature`] declares one.
+/// Its signature comes from the server's metadata, with the outputs' shapes as [hints](Signature::hinted),
+/// unless [`Program::with_signature`] declares one.
 pub fn model(name: &str) -> Program {
     model_version(name, "")
 }
@@ -128,7 +129,8 @@ fn signature(metadata: &ModelMetadata) -> anyhow::Result<Signature> {
     for tensor in &metadata.outputs {
         signature = signature.output(&*tensor.name, from_metadata(tensor)?);
     }
-    Ok(signature)
+    // A server repeats what its model declares.
+    Ok(signature.hinted())
 }
 
 impl fmt::Debug for Remote {

@@ -58,6 +58,8 @@ impl From<fanin::Error> for Refusal {
     fn from(error: fanin::Error) -> Self {
         match error.kind() {
             ErrorKind::InvalidInput => Self::invalid(error),
+            // The same request would fail again, so the status is not one that clients retry.
+            ErrorKind::OutOfMemory => Self::too_large(error),
             ErrorKind::Cancelled => Self::cancelled(error),
             ErrorKind::DeadlineExceeded => Self::expired(error),
             ErrorKind::ShuttingDown | ErrorKind::Unloaded | ErrorKind::RuntimeUnavailable => {

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::body::Body;
+use fanin::{DType, ErrorKind, Retry};
 use fanin_oip::Server;
 use futures::{StreamExt, stream};
 use http::Request;
@@ -13,7 +14,7 @@ use tokio::net::TcpStream;
 use tonic::Code;
 use tower::ServiceExt;
 
-use crate::rest::{INFER, asking, post, send};
+use crate::rest::{INFER, asking, get, post, send};
 use crate::support::*;
 
 /// A body of which only `start` ever comes.
@@ -105,4 +106,18 @@ async fn an_unread_answer_counts_against_the_budget_and_probes_do_not() {
     crate::grpc::call(&rig, "ModelReady", framed(&field(1, "echo"))).await.unwrap();
     drop(unread);
     assert_eq!(post(&rig, &request).await.0, 200);
+}
+
+#[tokio::test]
+async fn a_call_past_the_memory_budget_is_too_large_and_is_not_tried_again() {
+    let rig = Rig::new().await;
+    rig.mock.node("inner").reply(|call| Ok(call.alloc_output(0, DType::F32, [1 << 50])?));
+    assert_eq!(post(&rig, asking("FP32", json!([1]), json!([1]))).await.0, 413);
+
+    let listening = rig.listen().await;
+    let model = fanin_oip::model("echo");
+    let plan = connect_with(listening.endpoints(), model, |node| node.retry(Retry::new(3))).await;
+    let error = apply(&plan.unwrap(), [1.0_f32]).await.unwrap_err();
+    assert_eq!((error.kind(), rig.mock.calls().len()), (ErrorKind::OutOfMemory, 2));
+    assert_eq!(get(&rig, "/v2/health/ready").await.0, 200);
 }
