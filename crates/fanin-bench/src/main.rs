@@ -61,6 +61,12 @@ enum Command {
 }
 
 fn main() -> anyhow::Result<()> {
+    // ONNX Runtime can report an event while it starts, before its API can switch telemetry off.
+    #[expect(unsafe_code, reason = "only the environment reaches ONNX Runtime in time")]
+    // SAFETY: no other thread exists yet, so none reads the environment meanwhile.
+    unsafe {
+        std::env::set_var("ORT_DISABLE_TELEMETRY", "1");
+    }
     let Cli { command, options } = Cli::parse();
     let mut bench = measure::Bench::new(options)?;
     match command {

@@ -2,9 +2,11 @@
 
 mod bench;
 mod check;
+mod crash;
 mod devices;
 mod inputs;
 mod inspect;
+mod memory;
 mod output;
 mod partition;
 mod picture;
@@ -66,7 +68,7 @@ enum Command {
     /// Cut a model into smaller ones, and write them with a pipeline file that joins them.
     #[command(after_help = "Example:\n  fanin partition model.onnx --parts 4 --out parts")]
     Partition(partition::Args),
-    /// Run a model on two devices, and report the first tensor on which they disagree.
+    /// Compare a model's outputs on two devices, and name the first tensor that parts if they differ.
     #[command(after_help = "Example:\n  fanin check model.onnx --inputs sample.npz")]
     Check(check::Args),
     /// List the devices that can run models on this machine, and what the others lack.
@@ -80,10 +82,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    // ONNX Runtime can report an event while it starts, before its API can switch telemetry off.
+    #[expect(unsafe_code, reason = "only the environment reaches ONNX Runtime in time")]
+    // SAFETY: no other thread exists yet, so none reads the environment meanwhile.
+    unsafe {
+        std::env::set_var("ORT_DISABLE_TELEMETRY", "1");
+    }
     let Cli { command, verbose } = Cli::parse();
     output::start_logging(verbose);
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let result = runtime.block_on(dispatch(command));
+        let result = crash::guard(|| runtime.block_on(dispatch(command)));
         // A call that has timed out, or a load, may never end.
         runtime.shutdown_background();
         result

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
-use fanin_onnx::{Model, Part};
+use fanin_onnx::Part;
 
 use crate::placing::Placing;
+use crate::target::read_model;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("cuts").args(["parts", "memory", "at", "devices"]).required(true).multiple(true))]
@@ -23,7 +24,7 @@ pub struct Args {
 }
 
 pub async fn run(Args { model, out, placing }: Args) -> anyhow::Result<()> {
-    let partition = placing.partition(&Model::read(fanin_pipeline::locate(model).await?)?)?;
+    let partition = placing.partition(&read_model(&model).await?)?;
     let names: Vec<_> = placing.kinds().iter().map(ToString::to_string).collect();
     let devices: Vec<_> =
         names.iter().map(String::as_str).zip(placing.kinds().iter().copied()).collect();

@@ -5,10 +5,13 @@ use fanin::{Executor, ExecutorBuilder, Graph, Plan};
 use fanin_onnx::{Embedded, Model, Part, Partition, Strategy, Support};
 use fanin_pipeline::Engine;
 
-#[derive(clap::Args)]
+use crate::output;
+
+#[derive(Clone, clap::Args)]
 pub struct Placing {
-    /// What runs the model: embedded (the default), ort, cuda or ort-cuda[:N]; see `fanin devices`.
-    /// With `embedded,ort`, each operator goes to the first that runs it correctly.
+    /// What runs the model: embedded, ort, cuda or ort-cuda[:N]; see `fanin devices`.
+    /// With `embedded,ort`, each operator goes to the first that runs it correctly. That is the
+    /// default if ONNX Runtime is there, and otherwise it is embedded.
     #[arg(long = "device", value_name = "DEVICE", value_delimiter = ',')]
     pub devices: Vec<Engine>,
 
@@ -71,6 +74,19 @@ impl Placing {
 
     /// The model's graph, and the devices that it uses.
     pub fn graph(&self, model: &Model) -> anyhow::Result<(Graph, Vec<Engine>)> {
+        let need = if self.devices.is_empty() { Engine::need_for_ort(model) } else { None };
+        let Some(reason) = need else { return self.graph_as_chosen(model) };
+        let on = |devices| Self { devices, ..self.clone() }.graph_as_chosen(model);
+        // The model cannot be cut by its operators if it has other cuts, or no place for one.
+        let (placed, what) = match on(vec![Engine::Embedded, Engine::Ort]) {
+            Ok(placed) => (placed, "such operators"),
+            Err(_) => (on(vec![Engine::Ort])?, "the model"),
+        };
+        output::note(format_args!("{reason}; ONNX Runtime runs {what}"));
+        Ok(placed)
+    }
+
+    fn graph_as_chosen(&self, model: &Model) -> anyhow::Result<(Graph, Vec<Engine>)> {
         if !self.cuts() {
             return Ok((model.graph(&self.kinds()[0].to_string())?, self.kinds().to_vec()));
         }

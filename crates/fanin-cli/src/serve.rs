@@ -11,6 +11,7 @@ use fanin_oip::{Listeners, Server, ServerBuilder};
 use futures::FutureExt;
 use tokio::net::TcpListener;
 
+use crate::memory::Memory;
 use crate::placing::Placing;
 use crate::target::Target;
 use crate::{output, terms};
@@ -55,6 +56,9 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = terms::duration)]
     drain_timeout: Option<Duration>,
 
+    #[command(flatten)]
+    memory: Memory,
+
     #[command(flatten, next_help_heading = "Placing")]
     placing: Placing,
 }
@@ -91,13 +95,15 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
 
     let mut server = token.into_iter().fold(limited(&args), ServerBuilder::bearer_token);
-    let mut names = Vec::new();
+    let (mut names, budget) = (Vec::new(), args.memory.executor().build()?.memory().clone());
     for path in &args.targets {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
         ensure!(!names.contains(&name), "two targets would be served as {name:?}; rename one");
         // An executor for each, so that every model can use all cores while the others are idle.
-        let target = Target::read(path, &args.placing).await?;
-        server = server.model(&*name, target.load(Executor::builder().measure(true)).await?.1);
+        // Memory that one uses is not there for the others, so they share the budget.
+        let executor = Executor::builder().share_memory(&budget).measure(true);
+        let target = args.memory.overrule(Target::read(path, &args.placing).await?);
+        server = server.model(&*name, target.load(executor).await?.1);
         names.push(name);
     }
     let (server, stop) = (server.build()?, crate::stop::signal_to_stop()?);

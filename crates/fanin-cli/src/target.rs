@@ -7,6 +7,7 @@ use fanin::{Executor, ExecutorBuilder, Graph, Plan};
 use fanin_onnx::Model;
 use fanin_pipeline::{Engine, Pipeline};
 
+use crate::output;
 use crate::placing::{self, Placing};
 
 #[derive(clap::Args)]
@@ -35,16 +36,21 @@ pub enum Target {
 impl Target {
     pub async fn read(path: &Path, placing: &Placing) -> anyhow::Result<Self> {
         if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
-            let (graph, engines) =
-                placing.graph(&Model::read(fanin_pipeline::locate(path).await?)?)?;
+            let (graph, engines) = placing.graph(&read_model(path).await?)?;
             return Ok(Self::Model(graph, engines));
         }
         ensure!(
             !placing.cuts(),
             "a pipeline file has its own parts: give it one --device at most, and no cuts"
         );
-        let engines = placing.devices.iter().copied();
-        Ok(Self::Pipeline(engines.fold(Pipeline::read(path).await?, Pipeline::with_engine).into()))
+        let pipeline = match placing.devices.first() {
+            Some(&engine) => Pipeline::read(path).await?.with_engine(engine),
+            None => Pipeline::read_with_fallback(path).await?,
+        };
+        for (node, reason) in pipeline.fallbacks() {
+            output::note(format_args!("{reason}; ONNX Runtime runs node {node:?}"));
+        }
+        Ok(Self::Pipeline(pipeline.into()))
     }
 
     pub fn graph(&self) -> &Graph {
@@ -86,4 +92,13 @@ impl Target {
         tracing::info!("loaded {:?} in {:.1?}", self.graph().name(), start.elapsed());
         Ok(loaded)
     }
+}
+
+/// Reads a model, and says which of its outputs will be missing.
+pub async fn read_model(path: &Path) -> anyhow::Result<Model> {
+    let model = Model::read(fanin_pipeline::locate(path).await?)?;
+    for name in model.omitted_outputs() {
+        output::note(format_args!("output {name:?} is left out, as it is not a tensor"));
+    }
+    Ok(model)
 }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::bail;
 use fanin::ExecutorBuilder;
-use fanin_onnx::Embedded;
+use fanin_onnx::{Embedded, Model};
 
 /// What runs an ONNX model. It is written, and parsed, as the `kind` of a device in a pipeline file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +59,19 @@ impl Engine {
             #[allow(unreachable_patterns, reason = "it depends on the features")]
             _ => Err(self.not_built()),
         }
+    }
+
+    /// Why `model` needs ONNX Runtime, if the embedded device refuses some of its operators and ONNX
+    /// Runtime is there to run them. This blocks, and loads the library only for such a model.
+    pub fn need_for_ort(model: &Model) -> Option<String> {
+        // A model that cannot be analysed says so when it is loaded.
+        let refusals = model.refusals(&Embedded::new()).ok()?;
+        let reason = match refusals.as_slice() {
+            [] => return None,
+            [only] => only.clone(),
+            [first, others @ ..] => format!("{first} (and {} more)", others.len()),
+        };
+        Self::Ort.check().is_ok().then_some(reason)
     }
 
     pub(crate) fn add_with(

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use fanin::Executor;
 use fanin::trace::{Level, Trace};
 use fanin_pipeline::Draft;
 
 use self::load::{Extent, Pace};
 use self::report::Report;
 use crate::inputs::{self, Inputs};
+use crate::memory::Memory;
 use crate::terms::{self, Terms};
 use crate::{output, target};
 
@@ -47,6 +47,9 @@ pub struct Args {
     terms: Terms,
 
     #[command(flatten)]
+    memory: Memory,
+
+    #[command(flatten)]
     inputs: Inputs,
 
     #[command(flatten)]
@@ -65,7 +68,7 @@ fn extent(text: &str) -> anyhow::Result<(String, usize)> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let target = args.target.read().await?;
+    let target = args.memory.overrule(args.target.read().await?);
     output::check_writable(
         &args.terms.trace,
         args.inputs.files().chain([&args.target.target]),
@@ -73,7 +76,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     )?;
     let inputs =
         inputs::complete(target.graph(), args.inputs.read(target.graph())?, &args.extents)?;
-    let (executor, plan) = target.load(Executor::builder().measure(true)).await?;
+    let (executor, plan) = target.load(args.memory.executor().measure(true)).await?;
     plan.run(inputs::request(&inputs)).await.context("the first run, which warms up, failed")?;
     let metrics =
         || executor.metrics().plans.into_iter().find(|it| it.name == target.graph().name());

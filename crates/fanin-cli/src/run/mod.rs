@@ -8,10 +8,11 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use fanin::trace::{Level, Trace};
-use fanin::{Executor, Graph, Outputs};
+use fanin::{Graph, Outputs};
 use fanin_pipeline::{Draft, npy};
 
 use crate::inputs::{self, Inputs};
+use crate::memory::Memory;
 use crate::terms::{self, Terms};
 use crate::{output, target};
 
@@ -33,6 +34,9 @@ pub struct Args {
     terms: Terms,
 
     #[command(flatten)]
+    memory: Memory,
+
+    #[command(flatten)]
     inputs: Inputs,
 
     #[command(flatten)]
@@ -49,7 +53,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         (Some(_), None) => crate::usage("--output saves a .npz archive or a .json file"),
     }
     // The inputs are read before the slow part, so that a mistake in them shows at once.
-    let target = args.target.read().await?;
+    let target = args.memory.overrule(args.target.read().await?);
     let read =
         args.inputs.files().chain([&args.target.target]).chain(args.lines.iter().map(|it| &it.1));
     output::check_writable(args.output.iter().chain(&args.terms.trace), read, &target)?;
@@ -59,7 +63,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         .as_ref()
         .map(|(name, path)| lines::Text::open(graph, name, path, &inputs))
         .transpose()?;
-    let (executor, plan) = target.load(Executor::builder()).await?;
+    let (executor, plan) = target.load(args.memory.executor()).await?;
     let trace = Trace::new(Level::Kernels);
     let _period = args.terms.trace.as_ref().map(|_| executor.trace(&trace));
 

@@ -5,6 +5,10 @@
 use std::fs::{self, File};
 use std::process::Command;
 
+use fanin::Spec;
+use fanin_onnx::test::ModelBuilder;
+use fanin_pipeline::npy;
+
 use crate::support::{FANIN, Folder};
 
 const CAP_KIB: usize = 256 << 10;
@@ -37,5 +41,37 @@ fn refusals_fit_under_a_memory_cap() {
         let (code, _, stderr) = folder.run(&mut capped, arguments);
         assert!(code == 1 && stderr.contains(message), "{arguments}: {stderr}");
         assert!(!stderr.contains("out of memory"), "{arguments}: {stderr}");
+    }
+}
+
+#[test]
+#[ignore = "needs ONNX Runtime; see tests/interop/run"]
+fn the_memory_limit_is_the_option_or_else_the_files_or_else_the_systems() {
+    let folder = Folder::new();
+    let model = ModelBuilder::new().input("shape", Spec::i64().dim(2));
+    let model = model.operator("ConstantOfShape", ["shape"], "zeros");
+    folder
+        .save("zeros.onnx", &model.operator("ReduceMax", ["zeros"], "y").output("y", Spec::f32()));
+    let pipeline = "format = 1
+memory_limit = '8MiB'
+inputs.shape = { type = 'i64' }
+outputs.y = 'zeros'
+nodes.zeros = { model = 'zeros.onnx', inputs = ['shape'] }";
+    fs::write(folder.path("zeros.toml"), pipeline).unwrap();
+    npy::write(folder.path("16MiB.npy"), &[2048_i64, 2048].into()).unwrap();
+    npy::write(folder.path("4GiB.npy"), &[1_i64 << 15, 1 << 15].into()).unwrap();
+
+    for (arguments, refusal) in [
+        ("zeros.onnx --input shape=16MiB.npy", None),
+        ("zeros.onnx --input shape=16MiB.npy --memory-limit 4MiB", Some("limit of 4.0 MiB")),
+        ("zeros.toml --input shape=16MiB.npy", Some("limit of 8.0 MiB")),
+        ("zeros.toml --input shape=16MiB.npy --memory-limit 64MiB", None),
+        ("zeros.onnx --input shape=4GiB.npy", Some("--memory-limit")),
+    ] {
+        let mut capped = Command::new("sh");
+        capped.args(["-c", "ulimit -d 2097152 && exec \"$0\" \"$@\"", FANIN]);
+        let (code, _, stderr) = folder.run(&mut capped, &format!("run {arguments} --device ort"));
+        assert_eq!(code, i32::from(refusal.is_some()), "{arguments}: {stderr}");
+        assert!(stderr.contains(refusal.unwrap_or_default()), "{arguments}: {stderr}");
     }
 }

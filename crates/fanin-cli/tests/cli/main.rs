@@ -3,6 +3,7 @@
 #[cfg(feature = "ort")]
 mod check;
 mod devices;
+mod fallback;
 mod limits;
 mod lines;
 mod partition;

@@ -16,6 +16,7 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use fanin::{Executor, ExecutorBuilder, Graph, Limits, Plan};
+use read::Unplaced;
 use registry::Planned;
 pub use registry::Registry;
 pub use settings::Settings;
@@ -55,6 +56,9 @@ pub struct Pipeline {
     limits: Limits,
     static_assignment: Option<bool>,
     refuse_early: Option<bool>,
+    memory_limit: Option<u64>,
+    /// The nodes that went to ONNX Runtime though the file does not say so, and why.
+    fallbacks: Vec<(String, String)>,
 }
 
 /// The offset of each node's table.
@@ -78,10 +82,14 @@ impl Registry {
     /// # Cancel safety
     /// As that.
     pub async fn read(&self, path: impl AsRef<Path>) -> anyhow::Result<Pipeline> {
-        let (registry, path) = (self.clone(), path.as_ref().to_owned());
+        self.read_placing(path.as_ref(), Unplaced::Embedded).await
+    }
+
+    async fn read_placing(&self, path: &Path, unplaced: Unplaced) -> anyhow::Result<Pipeline> {
+        let (registry, path) = (self.clone(), path.to_owned());
         let (downloads, mut wanted) = mpsc::unbounded_channel();
         let reading = tokio::task::spawn_blocking(move || {
-            read::pipeline(Source::read(&path)?, &registry, &downloads)
+            read::pipeline(Source::read(&path)?, &registry, &downloads, unplaced)
         });
         while let Some((name, sender)) = wanted.recv().await {
             _ = sender.send(crate::locate(name).await);
@@ -103,6 +111,23 @@ impl Pipeline {
     /// Dropping the future stops a download.
     pub async fn read(path: impl AsRef<Path>) -> anyhow::Result<Self> {
         Registry::new().read(path).await
+    }
+
+    /// As [`Pipeline::read`], but if the file has no devices, a model with operators that the embedded
+    /// device refuses goes to ONNX Runtime, provided that its library is there.
+    ///
+    /// # Errors
+    /// As that.
+    ///
+    /// # Cancel safety
+    /// As that.
+    pub async fn read_with_fallback(path: impl AsRef<Path>) -> anyhow::Result<Self> {
+        Registry::new().read_placing(path.as_ref(), Unplaced::EmbeddedOrOrt).await
+    }
+
+    /// The name of each node that [fell back](Pipeline::read_with_fallback) to ONNX Runtime, and why.
+    pub fn fallbacks(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.fallbacks.iter().map(|(node, reason)| (node.as_str(), reason.as_str()))
     }
 
     /// The graph that it describes.
@@ -139,6 +164,12 @@ impl Pipeline {
         self
     }
 
+    /// Ignores the file's `memory_limit`, so that the executor's builder decides.
+    #[must_use]
+    pub fn without_memory_limit(self) -> Self {
+        Self { memory_limit: None, ..self }
+    }
+
     /// Adds its devices and options to an executor that has others too.
     ///
     /// # Errors
@@ -147,6 +178,10 @@ impl Pipeline {
         let builder =
             self.static_assignment.into_iter().fold(builder, ExecutorBuilder::static_assignment);
         let builder = self.refuse_early.into_iter().fold(builder, ExecutorBuilder::refuse_early);
+        let builder = match self.memory_limit {
+            Some(bytes) => builder.memory(bytes),
+            None => builder,
+        };
         self.devices.iter().try_fold(builder, |builder, (name, offset, planned)| match planned {
             Planned::Replicas(all) => {
                 Ok(all.iter().fold(builder, |it, one| it.device(&**name, one.clone())))

@@ -12,10 +12,18 @@ use super::source::{Downloads, Source};
 use super::{Pipeline, Places, Registry, Settings, VERSION};
 use crate::Engine;
 
+/// Where the models of a file without devices go.
+#[derive(Clone, Copy)]
+pub(super) enum Unplaced {
+    Embedded,
+    EmbeddedOrOrt,
+}
+
 pub(super) fn pipeline(
     source: Source,
     registry: &Registry,
     downloads: &Downloads,
+    unplaced: Unplaced,
 ) -> anyhow::Result<Pipeline> {
     let table = DeTable::parse(&source.text);
     let table =
@@ -30,6 +38,7 @@ pub(super) fn pipeline(
     }
     let (static_assignment, refuse_early) =
         (file.get("static_assignment")?, file.get("refuse_early")?);
+    let memory_limit = file.size("memory_limit")?;
     let limits = file.table("limits")?.map(limits).transpose()?.unwrap_or_default();
     let [devices, inputs, nodes] = [("devices", "device"), ("inputs", "input"), ("nodes", "node")]
         .map(|(key, what)| file.tables(key, what));
@@ -48,22 +57,31 @@ pub(super) fn pipeline(
         }
         devices.push((name.to_owned(), table.offset, registry.plan(&mut table)?));
     }
-    let mut nodes = Vec::new();
+    let (mut nodes, mut fallbacks) = (Vec::new(), Vec::new());
     for (name, table) in node_tables {
         let node = nodes.push_mut(Node::read(name, table, registry, &known)?);
         // A step that is a closure has a place of its own.
-        if node.devices.is_empty()
-            && node.program.as_ref().is_some_and(|it| it.default_device().is_none())
-        {
-            if devices.is_empty() && node.program.as_ref().and_then(Model::of).is_some() {
-                let embedded = Planned::Engine(Engine::Embedded, Default::default());
-                devices.push((Engine::Embedded.to_string(), 0, embedded));
+        let program = node.program.as_ref().filter(|it| it.default_device().is_none());
+        let Some(program) = program.filter(|_| node.devices.is_empty()) else { continue };
+        let device = match (Model::of(program), devices.as_slice()) {
+            (Some(model), _) if known.is_empty() => {
+                let mut engine = Engine::Embedded;
+                if let Unplaced::EmbeddedOrOrt = unplaced
+                    && let Some(reason) = Engine::need_for_ort(model)
+                {
+                    engine = Engine::Ort;
+                    fallbacks.push((name.to_owned(), reason));
+                }
+                let device = engine.to_string();
+                if devices.iter().all(|(known, ..)| *known != device) {
+                    devices.push((device.clone(), 0, Planned::Engine(engine, Default::default())));
+                }
+                device
             }
-            let [(only, ..)] = devices.as_slice() else {
-                return Err(node.table.missing(&["device"]));
-            };
-            node.devices.push(only.clone());
-        }
+            (_, [(only, ..)]) => only.clone(),
+            _ => return Err(node.table.missing(&["device"])),
+        };
+        node.devices.push(device);
     }
 
     let places =
@@ -75,7 +93,17 @@ pub(super) fn pipeline(
     let graph = resolver.graph.build().map_err(|error| places.locate(&source, error))?;
     drop(nodes);
     drop(table);
-    Ok(Pipeline { source, graph, devices, places, limits, static_assignment, refuse_early })
+    Ok(Pipeline {
+        source,
+        graph,
+        devices,
+        places,
+        limits,
+        static_assignment,
+        refuse_early,
+        memory_limit,
+        fallbacks,
+    })
 }
 
 fn check_version(file: &mut Settings<'_>) -> anyhow::Result<()> {
