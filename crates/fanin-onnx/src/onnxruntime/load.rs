@@ -5,19 +5,35 @@ use fanin::MemoryBudget;
 use ort::session::builder::SessionBuilder;
 use prost::Message;
 
-use super::Ort;
 use super::allocator::Metered;
 use super::library::Library;
 use super::meter::Meter;
-use crate::{Model, hints, signature};
+use super::{Ort, precise};
+use crate::{Model, hints, proto, signature};
 
 pub(super) fn load(
     model: &Model,
+    builder: SessionBuilder,
+    library: &Library,
+    budget: &MemoryBudget,
+) -> anyhow::Result<Metered> {
+    match commit(model.proto().clone(), builder.clone(), library, budget) {
+        Err(error) if precise::fails_on_shared_weights(&error) => {
+            let mut proto = model.proto().clone();
+            precise::unshare_weights(proto.main_mut());
+            // To fuse a `DequantizeLinear` with each of its readers, it would share the weight again.
+            commit(proto, builder.with_quant_qdq(false).map_err(plain)?, library, budget)
+        }
+        loaded => loaded,
+    }
+}
+
+fn commit(
+    mut proto: proto::Model,
     mut builder: SessionBuilder,
     library: &Library,
     budget: &MemoryBudget,
 ) -> anyhow::Result<Metered> {
-    let mut proto = model.proto().clone();
     signature::forget_placeholders(proto.main_mut());
     hints::forget(proto.main_mut());
     hints::forget_names(proto.main_mut());
@@ -58,7 +74,6 @@ pub(super) fn configure(
     // This holds only for a session's own threads, which would spin while another session works.
     builder = builder.with_intra_op_spinning(false).map_err(plain)?;
 
-    // Otherwise products of 8-bit integers saturate on processors without VNNI.
     builder = builder.with_precise_qmm().map_err(plain)?;
 
     let Some(provider) = &options.provider else {

@@ -6,6 +6,7 @@ mod library;
 mod load;
 mod meter;
 mod outputs;
+mod precise;
 mod session;
 mod stop;
 mod values;
@@ -42,6 +43,10 @@ use crate::{Model, Support};
 /// one event while they start. To prevent that too, set `ORT_DISABLE_TELEMETRY=1` in the process's
 /// environment, or at the top of `main`. A library cannot do so soundly once there are threads, except
 /// on Windows, where this one does.
+///
+/// # 8-bit models
+/// Products of 8-bit integers are exact. On x86 processors without VNNI that takes a slower kernel than
+/// ONNX Runtime's default one, which saturates.
 ///
 /// # Threads
 /// ONNX Runtime allows a process one shared pool of threads. The first device to load a model sizes it,

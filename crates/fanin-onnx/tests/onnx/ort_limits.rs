@@ -145,15 +145,21 @@ async fn a_token_id_out_of_range_is_the_requests_fault() {
 
 #[tokio::test]
 #[ignore = "needs ONNX Runtime"]
-async fn products_of_8_bit_integers_do_not_saturate() {
-    let model = ModelBuilder::new()
-        .input("x", Spec::u8())
-        .weight("w", [16, 16], &[127.0; 256])
-        .operator("Cast", ["w"], "narrow")
-        .int("to", 3)
-        .operator("MatMulInteger", ["x", "narrow"], "y")
-        .output("y", Spec::of(DType::I32));
-    let plan = load_on(device(), &model).await.unwrap();
-    let y = apply(&plan, Tensor::new([2, 16], vec![255_u8; 32]).unwrap()).await.unwrap();
-    assert_eq!(y.as_slice::<i32>().unwrap(), [16 * 255 * 127; 32]);
+async fn products_of_8_bit_integers_do_not_saturate_even_with_a_shared_weight() {
+    // A tensor of shape [16, 2] and type `i8`, of which the builder makes none.
+    let weight = [vec![8, 16, 8, 2, 16, 3], field(8, "w"), field(9, [127; 32])].concat();
+    let product = |model: ModelBuilder, left, output| {
+        model.operator("MatMulInteger", [left, "w"], output).output(output, Spec::of(DType::I32))
+    };
+    let once = product(ModelBuilder::new().input("x", Spec::u8()), "x", "y");
+    let twice = once.clone().operator("Concat", ["x", "x"], "both").int("axis", 0);
+    for model in [once, product(twice, "both", "z")] {
+        let (_folder, path) =
+            save("m.onnx", &[model.to_bytes(), field(7, field(5, &weight))].concat());
+        let graph = Model::read(path).unwrap().graph("onnx").unwrap();
+        let x = Tensor::new([2, 16], vec![255_u8; 32]).unwrap();
+        for product in outputs(&executor(device()), &graph, &x).await {
+            assert_eq!(product.as_slice::<i32>().unwrap(), vec![16 * 255 * 127; product.len()]);
+        }
+    }
 }
