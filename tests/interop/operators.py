@@ -24,21 +24,15 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.case.test_case import TestCase
 
 FANIN = sys.argv[1]
-FEWEST_RIGHT = 1000
+FEWEST_RIGHT = 1800
 RANDOM = ("Bernoulli", "Multinomial", "Random")
 
 
 def is_exempt(case: TestCase) -> bool:
-    """Random results, and DynamicQuantizeLinear's rounding of ties and scale for zeros."""
+    """Whether its results are random."""
     types = [node.op_type for node in case.model.graph.node]
     drops_at_random = "training_dropout" in case.name and "zero_ratio" not in case.name
-    quantizes = case.name in (
-        "test_dynamicquantizelinear",
-        "test_dynamicquantizelinear_zero_input",
-    )
-    return (
-        drops_at_random or quantizes or any(name.startswith(RANDOM) for name in types)
-    )
+    return drops_at_random or any(name.startswith(RANDOM) for name in types)
 
 
 def as_arrays(values: list[object]) -> list[np.ndarray] | None:

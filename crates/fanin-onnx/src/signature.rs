@@ -115,6 +115,7 @@ pub(crate) fn without_repeats(mut values: Vec<proto::ValueInfo>) -> Vec<proto::V
 }
 
 /// Drops the names of extents that do not mean that those are equal, as optimisers would assume.
+#[cfg(any(feature = "ort", feature = "tract"))]
 pub(crate) fn forget_placeholders(graph: &mut proto::Graph) {
     let values = graph.inputs.iter_mut().chain(&mut graph.outputs).chain(&mut graph.intermediates);
     let shapes = values.filter_map(|value| value.shape_mut()?.as_mut());

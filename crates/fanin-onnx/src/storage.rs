@@ -39,7 +39,10 @@ pub(crate) fn read(path: &Path) -> anyhow::Result<proto::Model> {
     weights::leave_on_disk(&mut model, path, own, &bytes)?;
     // So that no attribute keeps the whole file in memory.
     analysis::for_each_operator(&mut model, &mut |operator| {
-        let strings = operator.attributes.iter_mut().filter_map(|own| own.string.as_mut());
+        let strings = operator
+            .attributes
+            .iter_mut()
+            .flat_map(|own| own.string.iter_mut().chain(&mut own.strings));
         strings.for_each(|string| *string = Bytes::copy_from_slice(string));
     });
     let graph = model.main_mut();

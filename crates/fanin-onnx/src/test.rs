@@ -1,9 +1,11 @@
 //! Builds small ONNX models, so that tests need no downloads.
 
-use fanin::Spec;
+use bytemuck::cast_slice;
+use fanin::{DType, Spec, Tensor, bf16, f16};
+use half::slice::HalfFloatSliceExt;
 use prost::Message;
 
-use crate::proto::{self, Attribute, Operator, ValueInfo, Weight};
+use crate::proto::{self, Attribute, Operator, ValueInfo, Weight, element};
 
 /// A model under construction. It uses opset 17 unless told otherwise.
 ///
@@ -64,6 +66,15 @@ impl ModelBuilder {
         self
     }
 
+    /// Adds a constant of any type of numbers.
+    ///
+    /// # Panics
+    /// If it is a tensor of strings, or on a device.
+    pub fn constant(mut self, name: &str, tensor: impl Into<Tensor>) -> Self {
+        self.graph.weights.push(Weight { name: name.into(), ..weight(&tensor.into()) });
+        self
+    }
+
     /// Adds a vector of `len` floats that are at the start of the file `location`.
     pub fn external_weight(mut self, name: &str, len: i64, location: &str) -> Self {
         let mut weight = Weight { raw_data: None, ..Weight::of_floats(name, &[len], &[]) };
@@ -84,6 +95,19 @@ impl ModelBuilder {
             .operators
             .push(Operator { domain: domain.into(), ..Operator::new(op_type, &inputs, output) });
         self
+    }
+
+    /// Gives the last operator one more output.
+    pub fn and_output(mut self, name: &str) -> Self {
+        if let Some(last) = self.graph.operators.last_mut() {
+            last.outputs.push(name.into());
+        }
+        self
+    }
+
+    /// Sets a float attribute of the last operator.
+    pub fn float(self, name: &str, value: f32) -> Self {
+        self.attribute(Attribute::float(name, value))
     }
 
     /// Sets an integer attribute of the last operator.
@@ -145,5 +169,25 @@ impl ModelBuilder {
             unknown: Vec::new(),
         };
         [("", self.opset.unwrap_or(17)), ("local", 1), ("com.microsoft", 1)].map(opset).into()
+    }
+}
+
+fn weight(tensor: &Tensor) -> Weight {
+    macro_rules! bytes {
+        ($($dtype:ident: $ty:ty),*) => {
+            match tensor.dtype() {
+                $(DType::$dtype => tensor.as_slice::<$ty>().map(|own| cast_slice(own).to_vec()).ok(),)*
+                DType::F16 => tensor.as_slice::<f16>().map(|own| cast_slice(own.reinterpret_cast()).to_vec()).ok(),
+                DType::BF16 => tensor.as_slice::<bf16>().map(|own| cast_slice(own.reinterpret_cast()).to_vec()).ok(),
+                _ => None,
+            }
+        };
+    }
+    let bytes: Option<Vec<u8>> = bytes!(F32: f32, F64: f64, I8: i8, I16: i16, I32: i32, I64: i64, U8: u8, U16: u16, U32: u32, U64: u64, Bool: bool);
+    Weight {
+        element_type: element::number(Some(tensor.dtype())),
+        dims: tensor.shape().iter().map(|&extent| extent as i64).collect(),
+        raw_data: Some(bytes.expect("a constant holds numbers, on the host").into()),
+        ..Weight::default()
     }
 }

@@ -20,7 +20,7 @@ DEPARTURES = {
         "ConvInteger MatMulInteger QLinearConv QLinearMatMul QGemm MatMulIntegerToFloat "
         "DynamicQuantizeMatMul dynamic_quantization"
     ),
-    "whether NaN wins depends on its place": "MaxPool GlobalMaxPool ReduceMax ReduceMin",
+    "whether NaN wins depends on its place": "MaxPool GlobalMaxPool ReduceMax ReduceMin ScatterElements ScatterND",
     "the maximum of minus infinity is finite": "MaxPool",
     "`auto_pad` ignores dilations": "MaxPool AveragePool LpPool",
     "`count_include_pad` counts what `ceil_mode` adds beyond the padding": "QLinearAveragePool",
@@ -29,6 +29,7 @@ DEPARTURES = {
     "it overflows, or loses NaN": "LogSoftmax ReduceLogSumExp",
     "`is_causal` is ignored for one query with a past": "Attention",
     "negative axes escape `keep_aspect_ratio_policy`, and a size that stays is not resampled": "Resize",
+    "`keepdims` drops the axis although a size above 1 is given": "SplitToSequence",
     "going backwards, the greatest `end` means the beginning": "Slice",
 }
 

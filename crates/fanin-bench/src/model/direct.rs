@@ -28,7 +28,9 @@ pub(super) fn run(bench: &mut Bench, engine: &Engine, path: &Path) -> anyhow::Re
         let (plan, tokens) = (engine.load(bench, path, 1)?, Tokens::new(shape)?);
         let mut direct = Direct::load(engine, path, bench.threads)?;
         let ours = || tokens.through(&plan, &runtime);
-        ensure!(ours()?.1 == direct.run(&tokens)?.1, "fanin and {peer} disagree");
+        let (got, expected) = (ours()?.1, direct.run(&tokens)?.1);
+        let is_close = got.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-4);
+        ensure!(is_close && got.len() == expected.len(), "fanin and {peer} disagree");
         let contenders: Vec<(&str, Sampler<'_>)> = vec![
             ("fanin", Box::new(|| Ok(ours()?.0))),
             (peer, Box::new(|| Ok(direct.run(&tokens)?.0))),

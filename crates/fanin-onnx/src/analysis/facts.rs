@@ -7,7 +7,6 @@ use std::collections::HashMap;
 
 use fanin::{DType, Dim, Spec};
 
-use super::wide::Wide;
 use super::{elements, shapes};
 use crate::proto::{Graph, Model, Operator, TensorType, Weight, element};
 
@@ -53,9 +52,6 @@ pub(crate) struct Fact {
     pub(crate) len: f64,
     /// Whether it follows from weights alone.
     pub(crate) is_constant: bool,
-    /// The type of the last operator that did more than pass it on.
-    pub(crate) producer: String,
-    pub(crate) wide: Wide,
 }
 
 impl Fact {
@@ -73,7 +69,7 @@ impl Fact {
     fn of_weight(weight: &Weight) -> Self {
         let shape = weight.dims.iter().copied().map(Number::certain).collect();
         let mut fact = Self::new(Some(weight.element_type), Some(shape));
-        (fact.is_constant, fact.wide) = (true, Wide::of_weight(weight));
+        fact.is_constant = true;
         if fact.len <= LONGEST_TRACKED as f64 {
             let ints = weight.int64s().filter(|ints| ints.len() == fact.len as usize);
             fact.numbers = ints.map(|ints| ints.into_iter().map(Number::certain).collect());
@@ -138,7 +134,7 @@ impl<'a> Facts<'a> {
     }
 
     /// What is known after the last operator of a subgraph.
-    pub(super) fn through(&'a self, graph: &Graph) -> Self {
+    pub(crate) fn through(&'a self, graph: &Graph) -> Self {
         let mut facts = self.inside(graph);
         graph.operators.iter().for_each(|operator| facts.learn(operator));
         facts
@@ -212,12 +208,7 @@ impl<'a> Facts<'a> {
                 }
                 let is_whole = |numbers: &Vec<_>| numbers.len() <= LONGEST_TRACKED;
                 fact.numbers = shapes::numbers(operator, self).filter(is_whole);
-                fact.wide = Wide::of_output(operator, &fact, self);
                 fact.is_constant = operator.reads().iter().all(|name| self.get(name).is_constant);
-                fact.producer = match operator.standard() {
-                    "Cast" | "Identity" => self.input(operator, 0).producer.clone(),
-                    kind => kind.to_owned(),
-                };
                 fact
             });
             self.own.insert(name.clone(), fact);

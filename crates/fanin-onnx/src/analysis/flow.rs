@@ -27,6 +27,15 @@ impl<'a> Flow<'a> {
     /// # Errors
     /// For a cycle, or a value that is computed twice or never.
     pub(crate) fn new(graph: &'a Graph) -> anyhow::Result<Self> {
+        Self::resolve(graph, false)
+    }
+
+    /// As [`Flow::new`], but a value that it does not compute is taken to come from outside.
+    pub(crate) fn of_subgraph(graph: &'a Graph) -> anyhow::Result<Self> {
+        Self::resolve(graph, true)
+    }
+
+    fn resolve(graph: &'a Graph, is_nested: bool) -> anyhow::Result<Self> {
         let mut producer = HashMap::new();
         let inputs = graph.inputs.iter().map(|input| input.name.as_str());
         let given: HashSet<_> = inputs.chain(graph.all_weights().map(|own| &*own.name)).collect();
@@ -54,7 +63,7 @@ impl<'a> Flow<'a> {
                 }
             };
             let Some(&index) = flow.producer.get(name) else {
-                ensure!(given.contains(name), "nothing computes the value {name:?}");
+                ensure!(is_nested || given.contains(name), "nothing computes the value {name:?}");
                 continue;
             };
             match visits[index] {

@@ -28,8 +28,17 @@ pub(crate) fn inline_functions(model: &mut Model) -> anyhow::Result<()> {
         graph.operators = inliner.expand(std::mem::take(&mut graph.operators), 0)?;
     }
     let order = Flow::new(graph)?.order;
+    reorder(graph, order)
+}
+
+/// Subgraphs get the order of their own flow.
+fn reorder(graph: &mut Graph, order: Vec<usize>) -> anyhow::Result<()> {
     graph.operators =
         order.into_iter().map(|index| std::mem::take(&mut graph.operators[index])).collect();
+    for subgraph in graph.operators.iter_mut().flat_map(Operator::subgraphs_mut) {
+        let order = Flow::of_subgraph(subgraph)?.order;
+        reorder(subgraph, order)?;
+    }
     Ok(())
 }
 

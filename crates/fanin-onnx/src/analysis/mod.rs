@@ -6,12 +6,11 @@ mod facts;
 mod flow;
 mod functions;
 mod shapes;
-mod wide;
 
 use std::collections::HashSet;
 
 pub(crate) use cost::{cost, is_heavy};
-pub(crate) use facts::{Fact, Facts};
+pub(crate) use facts::Facts;
 pub(crate) use flow::Flow;
 pub(crate) use functions::inline_functions;
 

@@ -1,36 +1,49 @@
 //! The ONNX device that needs nothing installed.
+//!
+//! A model is compiled to a list of kernels, which run one after another on the device's threads. Between two
+//! of them a call can be cancelled, and each takes its memory from the executor's budget before it allocates.
 
-mod convert;
-mod repair;
+mod arena;
+mod array;
+mod compile;
+mod context;
+mod control;
+mod error;
+mod fuse;
+mod ops;
+mod program;
+mod scope;
 mod session;
 mod support;
+mod value;
 
+use std::fmt;
 use std::sync::{Arc, OnceLock};
 
 use fanin::{Call, Device, DeviceInfo, Kernel, LoadContext, Program, async_trait};
-use rten::ThreadPool;
-use session::Session;
+use session::{Session, Shared};
 
 use crate::kernel::{self, Engine, Work};
 use crate::model::for_load;
 
-/// Runs ONNX models on the CPU with [rten], an engine written in Rust.
+/// Runs ONNX models on the CPU, with the kernels of [rten], which is written in Rust.
 ///
 /// Each model is loaded once, with its weights packed for the CPU, and all calls share it. They
 /// also share the device's threads: one call uses them all, and several split them.
 ///
-/// # Limits
-/// rten computes in `f32`, `i32`, `i8` and `u8`. The device takes and returns the declared types,
-/// but `f16` and `f64` are computed in `f32`, and `i64` in 32 bits: an `i64` or `f64` input outside
-/// the narrower range is refused. Models with inputs or outputs of other types do not load. A call
-/// that has started cannot be interrupted.
-#[derive(Debug, Default)]
+/// Integers and `f64` are computed in their own types, and 16-bit floats in `f32`. A model with an
+/// operator that the device lacks does not load, and the error names the operator.
+///
+/// A loaded model and each call count against the executor's [memory](fanin::ExecutorBuilder::memory).
+/// A call that would exceed it fails with [`OutOfMemory`](fanin::ErrorKind::OutOfMemory), and a cancelled
+/// call stops after the operator that it is in.
+#[derive(Default)]
 #[must_use]
 pub struct Embedded {
     threads: Option<usize>,
     slots: Option<usize>,
     memory: Option<u64>,
-    engine: OnceLock<Arc<ThreadPool>>,
+    shared: OnceLock<Arc<Shared>>,
 }
 
 impl Embedded {
@@ -59,6 +72,17 @@ impl Embedded {
     }
 }
 
+impl fmt::Debug for Embedded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { threads, slots, memory, .. } = self;
+        f.debug_struct("Embedded")
+            .field("threads", threads)
+            .field("slots", slots)
+            .field("memory", memory)
+            .finish()
+    }
+}
+
 #[async_trait]
 impl Device for Embedded {
     fn info(&self) -> DeviceInfo {
@@ -74,10 +98,9 @@ impl Device for Embedded {
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
         let model = for_load(program, context).await?;
-        let threads =
-            self.engine.get_or_init(|| Arc::new(ThreadPool::with_num_threads(context.threads())));
-        let threads = threads.clone();
-        kernel::load(model, context, |model| Session::load(model, threads)).await
+        let shared = self.shared.get_or_init(|| Arc::new(Shared::new(context.threads()))).clone();
+        let budget = context.memory().clone();
+        kernel::load(model, context, move |model| Session::load(model, shared, &budget)).await
     }
 }
 

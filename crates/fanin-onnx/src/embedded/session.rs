@@ -1,119 +1,117 @@
-//! One model, loaded by rten.
+//! One loaded model, and a call's way through it.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::Arc;
 
-use anyhow::{Context, anyhow, bail};
-use fanin::{Call, DType, Port, Reply};
-use prost::Message;
-use rten::{ModelOptions, NodeId, RunOptions, ThreadPool};
+use fanin::{Call, MemoryBudget, MemoryReservation, Port, Reply, Spec};
+use futures::future::{Either, select};
+use parking_lot::Mutex;
+use rten::ThreadPool;
 
-use super::{convert, repair, support};
-use crate::proto::element;
-use crate::{Model, signature};
+use super::arena::{Arena, Spares};
+use super::array::{Array, Type};
+use super::compile::Compiler;
+use super::context::Context;
+use super::error::{Shortage, cancelled, in_operator};
+use super::program::Program;
+use super::scope::Scope;
+use super::value::Value;
+use crate::Model;
+use crate::analysis::Facts;
 
-pub(super) struct Session {
-    model: rten::Model,
-    inputs: Vec<Endpoint>,
-    outputs: Vec<Endpoint>,
+/// What all the models of one device share.
+pub(super) struct Shared {
     threads: Arc<ThreadPool>,
+    /// The buffers that ended calls have left for later ones. There are no more sets than slots.
+    spares: Mutex<Vec<Spares>>,
 }
 
-/// A model's input or output, as declared and as rten knows it.
-struct Endpoint {
-    name: String,
-    dtype: DType,
-    id: NodeId,
+impl Shared {
+    pub(super) fn new(threads: usize) -> Self {
+        Self { threads: Arc::new(ThreadPool::with_num_threads(threads)), spares: Mutex::default() }
+    }
+}
+
+pub(super) struct Session {
+    program: Program,
+    shared: Arc<Shared>,
 }
 
 impl Session {
-    pub(super) fn load(model: &Model, threads: Arc<ThreadPool>) -> anyhow::Result<Self> {
-        let [inputs, outputs] =
-            [("input", model.signature().inputs()), ("output", model.signature().outputs())].map(
-                |(side, ports)| {
-                    ports
-                        .iter()
-                        .map(|port| declared(side, port))
-                        .collect::<anyhow::Result<Vec<_>>>()
-                },
-            );
-        let (inputs, outputs) = (inputs?, outputs?);
-
-        let mut proto = model.flattened()?;
-        signature::forget_placeholders(proto.main_mut());
-        repair::model(&mut proto).map_err(|refusal| anyhow!(support::advise(&refusal)))?;
-
-        let mut options = ModelOptions::with_all_ops();
-        options.prepack_weights(true);
-        for (number, weight) in proto.weights_mut().into_iter().enumerate() {
-            let Some(stored) = weight.stored.take() else { continue };
-            let bytes = stored.read()?;
-            // No table this large holds the bounds of slices, which may saturate.
-            let is_narrow = |&bytes| i32::try_from(i64::from_le_bytes(bytes)).is_ok();
-            if weight.element_type == element::I64 && !bytes.as_chunks().0.iter().all(is_narrow) {
-                let name = &weight.name;
-                bail!(support::advise(&format!(
-                    "the embedded device computes i64 in 32 bits, too few for {name:?}"
-                )));
+    /// What the model keeps is held in `budget` for as long as the session lives.
+    pub(super) fn load(
+        model: &Model,
+        shared: Arc<Shared>,
+        budget: &MemoryBudget,
+    ) -> anyhow::Result<Self> {
+        let proto = model.flattened()?;
+        let inputs: Vec<_> = model.signature().inputs().iter().map(Port::name).collect();
+        let (facts, threads, mut needed) = (Facts::of(&proto), &shared.threads, 0);
+        let program = loop {
+            let arena = Arena::new(budget.hold(needed)?, Spares::default());
+            let compiler = Compiler {
+                cx: Context { arena: &arena, threads, is_cancelled: &|| false },
+                reads_weights: true,
+            };
+            match threads.run(|| compiler.graph(proto.main(), &inputs, &facts, &Scope::default())) {
+                // The budget then either has that much after all, or says how much it lacks.
+                Err(error) if let Some(&Shortage(bytes)) = error.downcast_ref() => needed = bytes,
+                compiled => {
+                    arena.take_spares();
+                    break compiled?;
+                }
             }
-            // As a file of its own, a weight moves to rten without a copy.
-            let location = format!("{number}.data");
-            weight.point_to(&location, 0, stored.len);
-            options.external_data(&location, bytes);
-        }
-        let engine = options.load(proto.encode_to_vec()).or_else(|_| {
-            match support::first_refusal(model) {
-                Some(refusal) => Err(anyhow!(support::advise(&refusal))),
-                // The optimiser fails on some valid graphs, such as one that outputs a constant twice.
-                None => Ok(options.enable_optimization(false).load(proto.encode_to_vec())?),
-            }
-        })?;
-
-        let find = |(name, dtype): (&str, DType)| {
-            let id = engine
-                .find_node(name)
-                .with_context(|| format!("nothing reads or computes {name:?}"))?;
-            anyhow::Ok(Endpoint { name: name.to_owned(), dtype, id })
         };
-        let inputs = inputs.into_iter().map(find).collect::<anyhow::Result<_>>()?;
-        let outputs = outputs.into_iter().map(find).collect::<anyhow::Result<_>>()?;
-        Ok(Self { model: engine, inputs, outputs, threads })
+        // The operators have been checked, but an input may go to none.
+        for port in model.signature().inputs() {
+            if let Some(Err(error)) = port.ty().spec().and_then(Spec::dtype).map(Type::from_dtype) {
+                return Err(in_operator(&format_args!("the input {:?}", port.name()), error));
+            }
+        }
+        Ok(Self { program, shared })
     }
 
+    /// A call that finds the budget short gives up all its memory, waits until it can have what it lacked,
+    /// and starts again. So calls never wait for each other in a circle, and only one that could not fit
+    /// alone fails.
     pub(super) fn run(&self, call: &Call) -> anyhow::Result<Reply> {
-        let mut inputs = Vec::with_capacity(self.inputs.len());
-        for (index, input) in self.inputs.iter().enumerate() {
-            inputs.push((input.id, convert::narrow(&input.name, call.input(index)?)?));
+        let mut reservation = call.memory().empty_reservation();
+        loop {
+            match self.attempt(call, reservation) {
+                Err(error) if let Some(&Shortage(bytes)) = error.downcast_ref() => {
+                    reservation = wait_for(bytes, call)?
+                }
+                result => return result,
+            }
         }
-        let wanted: Vec<_> = self.outputs.iter().map(|output| output.id).collect();
-        let options = RunOptions::default().with_thread_pool(Some(self.threads.clone()));
-        let running = AssertUnwindSafe(|| self.model.run(inputs, &wanted, Some(options)));
-        let values = catch_unwind(running).map_err(|panic| {
-            anyhow!(support::advise(&format!("rten {}", fanin::Error::from_panic(&*panic))))
-        })?;
-        let values = values.map_err(|cause| {
-            let message = cause.to_string();
-            anyhow!(if message.contains("unsupported") {
-                support::advise(&message)
-            } else {
-                message
-            })
-        })?;
+    }
 
-        let outputs = values.into_iter().zip(&self.outputs).enumerate();
-        outputs
-            .map(|(index, (value, output))| convert::widen(value, output.dtype, call, index))
-            .collect()
+    fn attempt(&self, call: &Call, reservation: MemoryReservation) -> anyhow::Result<Reply> {
+        let Shared { threads, spares } = &*self.shared;
+        let arena = Arena::new(reservation, spares.lock().pop().unwrap_or_default());
+        let cx = Context { arena: &arena, threads, is_cancelled: &|| call.is_cancelled() };
+        let reply = threads.run(|| {
+            let inputs = (0..self.program.input_count)
+                .map(|index| Ok(Value::Tensor(Array::from_tensor(cx, call.input(index)?)?)));
+            let outputs = self.program.run(cx, inputs.collect::<anyhow::Result<Vec<_>>>()?)?;
+            let tensors = outputs.into_iter().map(|output| output.into_array()?.into_tensor(cx));
+            Ok(tensors
+                .collect::<anyhow::Result<Vec<_>>>()?
+                .into_iter()
+                .map(|(tensor, _charge)| tensor)
+                .collect())
+        });
+        spares.lock().push(arena.take_spares());
+        reply
     }
 }
 
-fn declared<'a>(side: &str, port: &'a Port) -> anyhow::Result<(&'a str, DType)> {
-    match port.ty().spec().and_then(|spec| spec.dtype()) {
-        Some(dtype) if convert::supports(dtype) => Ok((port.name(), dtype)),
-        dtype => bail!(support::advise(&format!(
-            "{side} {:?} is of type {}, which the embedded device cannot compute",
-            port.name(),
-            dtype.map_or("unknown".into(), |dtype| dtype.to_string()),
-        ))),
+/// Blocks the device's worker, which has nothing else to do.
+fn wait_for(bytes: u64, call: &Call) -> anyhow::Result<MemoryReservation> {
+    let budget = call.memory();
+    let (reserving, ended) = (pin!(budget.reserve(bytes)), pin!(call.cancellation().cancelled()));
+    match futures::executor::block_on(select(reserving, ended)) {
+        Either::Left((reservation, _)) => Ok(reservation?),
+        Either::Right(_) => Err(cancelled()),
     }
 }

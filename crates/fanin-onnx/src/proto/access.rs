@@ -117,7 +117,13 @@ impl Operator {
 
     /// Its inputs, and the values that its subgraphs capture.
     pub(crate) fn reads(&self) -> Vec<&str> {
-        let mut names: Vec<_> = self.inputs.iter().map(String::as_str).collect();
+        let given = self.inputs.iter().map(String::as_str).filter(|name| !name.is_empty());
+        given.chain(self.captures()).collect()
+    }
+
+    /// The values that its subgraphs read from outside.
+    pub(crate) fn captures(&self) -> Vec<&str> {
+        let mut names = Vec::new();
         for graph in self.subgraphs() {
             let own: HashSet<_> = graph.definitions().collect();
             let returned = graph.outputs.iter().map(|output| output.name.as_str());
@@ -138,10 +144,6 @@ impl Operator {
 
     pub(crate) fn ints(&self, name: &str) -> Option<&[i64]> {
         Some(&self.attribute(name)?.ints)
-    }
-
-    pub(crate) fn text(&self, name: &str) -> Option<&str> {
-        str::from_utf8(self.attribute(name)?.string.as_ref()?).ok()
     }
 
     pub(crate) fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
@@ -172,6 +174,10 @@ impl Attribute {
         Self { name: name.into(), kind: 2, int: Some(value), ..Self::default() }
     }
 
+    pub(crate) fn float(name: &str, value: f32) -> Self {
+        Self { name: name.into(), kind: 1, float: Some(value), ..Self::default() }
+    }
+
     pub(crate) fn ints(name: &str, values: &[i64]) -> Self {
         Self { name: name.into(), kind: 7, ints: values.into(), ..Self::default() }
     }
@@ -185,10 +191,7 @@ impl Attribute {
         }
     }
 
-    pub(crate) fn tensor(name: &str, tensor: Weight) -> Self {
-        Self { name: name.into(), kind: 4, tensor: Some(tensor), ..Self::default() }
-    }
-
+    #[cfg(feature = "test-util")]
     pub(crate) fn graph(name: &str, graph: Graph) -> Self {
         Self { name: name.into(), kind: 5, graph: Some(graph), ..Self::default() }
     }
@@ -206,6 +209,7 @@ impl Weight {
         Self { name: name.into(), element_type, dims: dims.into(), raw_data, ..Self::default() }
     }
 
+    #[cfg(feature = "test-util")]
     pub(crate) fn of_floats(name: &str, dims: &[i64], values: &[f32]) -> Self {
         Self::raw(
             name,
@@ -264,6 +268,7 @@ impl ValueInfo {
         self.ty.as_ref()?.tensor.as_ref()
     }
 
+    #[cfg(any(feature = "ort", feature = "tract"))]
     pub(crate) fn shape_mut(&mut self) -> Option<&mut Option<Shape>> {
         Some(&mut self.ty.as_mut()?.tensor.as_mut()?.shape)
     }

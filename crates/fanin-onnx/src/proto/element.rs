@@ -11,6 +11,8 @@ pub(crate) const STRING: i32 = 8;
 pub(crate) const BOOL: i32 = 9;
 pub(crate) const F16: i32 = 10;
 pub(crate) const F64: i32 = 11;
+pub(crate) const U4: i32 = 21;
+pub(crate) const I4: i32 = 22;
 
 /// Those that a fanin tensor can have.
 const DTYPES: [(i32, DType); 14] = [

@@ -63,6 +63,7 @@ wire::messages! {
         6 graph: Option<Graph>,
         7 floats: Vec<f32>,
         8 ints: Vec<i64>,
+        9 strings: Vec<Bytes>,
         10 tensors: Vec<Weight>,
         11 graphs: Vec<Graph>,
         20 kind: i32,

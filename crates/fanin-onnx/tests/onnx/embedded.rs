@@ -49,29 +49,6 @@ async fn every_supported_type_comes_back_as_declared() {
 }
 
 #[tokio::test]
-async fn a_number_that_the_engine_cannot_hold_is_refused_by_name() {
-    let cases: [(Tensor, Tensor, &str); 2] = [
-        (
-            [0, 1_i64 << 31].into(),
-            [3_i64].into(),
-            "element 1 is 2147483648, but the embedded device computes i64 as i32",
-        ),
-        (
-            [-1e300_f64].into(),
-            [3.0_f64].into(),
-            "element 0 is -1e300, but the embedded device computes f64 as f32",
-        ),
-    ];
-    for (too_wide, fine, message) in cases {
-        let plan = load(unary("Identity", Spec::of(fine.dtype()), Spec::of(fine.dtype()))).await;
-        let error = apply(&plan, too_wide).await.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::InvalidInput);
-        assert_eq!(error.to_string(), format!("node \"model.onnx\": input \"x\": {message}"));
-        assert_eq!(apply(&plan, fine.clone()).await.unwrap(), fine);
-    }
-}
-
-#[tokio::test]
 async fn an_operator_that_fails_is_an_error_and_the_next_run_works() {
     let model = ModelBuilder::new().input("x", Spec::f32()).weight("w", [2], &[1.0, 2.0]);
     let plan = load(model.operator("Add", ["x", "w"], "y").output("y", Spec::f32())).await;
@@ -89,19 +66,19 @@ async fn an_output_may_be_an_input_or_a_weight() {
 }
 
 #[tokio::test]
-async fn a_wrongly_declared_shape_is_reported_and_can_be_corrected() {
+async fn a_declared_shape_is_a_hint_and_a_given_one_is_checked() {
     let (_folder, path) =
         save("model.onnx", &unary("Neg", Spec::f32().dim("n"), Spec::f32().dim(1)).to_bytes());
     let plan = load_program(fanin_onnx::file(&path)).await.unwrap();
-    let error = apply(&plan, [1.0_f32; 2]).await.unwrap_err();
-    assert_eq!(error.to_string(), r#"node "model": output "y": expected f32[1], got f32[2]"#);
+    assert_eq!(apply(&plan, [1.0_f32; 2]).await.unwrap(), Tensor::from([-1.0_f32; 2]));
 
     let corrected = |output: &str, spec| {
         fanin_onnx::file(&path)
             .with_signature(Signature::new().input("x", Spec::f32()).output(output, spec))
     };
-    let plan = load_program(corrected("y", Spec::f32())).await.unwrap();
-    assert_eq!(apply(&plan, [1.0_f32; 2]).await.unwrap(), Tensor::from([-1.0_f32; 2]));
+    let plan = load_program(corrected("y", Spec::f32().dim(1))).await.unwrap();
+    let error = apply(&plan, [1.0_f32; 2]).await.unwrap_err();
+    assert_eq!(error.to_string(), r#"node "model": output "y": expected f32[1], got f32[2]"#);
     for (program, message) in [
         (corrected("z", Spec::f32()), r#"the model has no output "z""#),
         (corrected("y", Spec::i64()), r#"output "y" is of type f32, not i64[..]"#),

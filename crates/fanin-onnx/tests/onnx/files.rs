@@ -54,9 +54,10 @@ async fn files_that_cannot_run_name_the_file_and_the_cause() {
         ),
         (whole[..whole.len() / 2].to_vec(), "or a truncated one"),
         (unary("Frobnicate", Spec::f32(), Spec::f32()).to_bytes(), "Frobnicate"),
+        (neg(Spec::bytes()).to_bytes(), r#"cannot run Neg "y" with strings"#),
         (
-            neg(Spec::bytes()).to_bytes(),
-            r#"input "x" is of type bytes, which the embedded device cannot"#,
+            neg(Spec::f32()).input("unread", Spec::bytes()).to_bytes(),
+            r#"cannot run the input "unread" with strings"#,
         ),
         (neg(Spec::f32()).input("x", Spec::f32()).to_bytes(), r#"two inputs are named "x""#),
         (neg(Spec::any()).to_bytes(), r#"input "x" has ONNX element type 0"#),

@@ -4,8 +4,8 @@ use fanin::{DType, ErrorKind, Executor, Request, Spec, Tensor, TensorMut, bf16};
 use fanin_onnx::test::ModelBuilder;
 use fanin_onnx::{Ort, Strategy, Support, ort};
 
+use crate::random_models;
 use crate::support::*;
-use crate::{random_models, repairs};
 
 fn device() -> Ort {
     Ort::new().threads(2)
@@ -122,8 +122,7 @@ async fn a_missing_provider_fails_the_load_even_where_the_cpu_may_help() {
 #[tokio::test]
 #[ignore = "needs ONNX Runtime"]
 async fn what_the_embedded_device_refuses_runs_here() {
-    let ((_folder, model), (ours, theirs)) =
-        (read(&repairs::resize("cubic")), (embedded(), device()));
+    let ((_folder, model), (ours, theirs)) = (read(&determinant()), (embedded(), device()));
     let devices: [(_, &dyn Support); 2] = [("embedded", &ours), ("onnx", &theirs)];
     let partition = model.partition(&Strategy::by_support(devices)).unwrap();
     let places: Vec<_> = partition.parts().iter().map(|part| part.devices.join(" ")).collect();

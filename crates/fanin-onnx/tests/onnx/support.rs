@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use fanin::test::Conformance;
-use fanin::{Device, Executor, Graph, Plan, Program, Request, Spec, Tensor};
+use fanin::{Device, Element, Executor, Graph, Plan, Program, Request, Spec, Tensor};
 use fanin_onnx::test::ModelBuilder;
 use fanin_onnx::{Embedded, Model};
 use tempfile::TempDir;
@@ -61,6 +61,23 @@ pub fn unary(operator: &str, input: Spec, output: Spec) -> ModelBuilder {
     ModelBuilder::new().input("x", input).operator(operator, ["x"], "y").output("y", output)
 }
 
+/// Runs a model that has all but its input `x` and its output `y`.
+pub async fn assert_gives(model: ModelBuilder, x: impl Into<Tensor>, y: impl Into<Tensor>) {
+    let (x, y) = (x.into(), y.into());
+    let declared = model.input("x", Spec::from(&x)).output("y", Spec::of(y.dtype()));
+    assert_close(&apply(&load(declared).await, x).await.unwrap(), &y);
+}
+
+pub fn on_x(operator: &str) -> ModelBuilder {
+    ModelBuilder::new().operator(operator, ["x"], "y")
+}
+
+/// A model whose second operator the embedded device lacks.
+pub fn determinant() -> ModelBuilder {
+    let model = ModelBuilder::new().input("x", Spec::f32()).operator("Neg", ["x"], "t");
+    model.operator("Det", ["t"], "y").output("y", Spec::f32())
+}
+
 pub fn dense() -> ModelBuilder {
     ModelBuilder::new()
         .input("x", Spec::f32().dim("batch").dim(2))
@@ -79,10 +96,17 @@ pub fn floats<const N: usize>(shape: [usize; N], values: &[f32]) -> Tensor {
     Tensor::new(shape, values.to_vec()).unwrap()
 }
 
+pub fn tensor<T: Element>(shape: impl AsRef<[usize]>, values: impl Into<Vec<T>>) -> Tensor {
+    Tensor::new(shape, values.into()).unwrap()
+}
+
 #[track_caller]
 pub fn assert_close(got: &Tensor, expected: &Tensor) {
     let is_close = match (got.as_slice::<f32>(), expected.as_slice::<f32>()) {
-        (Ok(a), Ok(b)) => a.iter().zip(b).all(|(a, b)| (a - b).abs() <= 1e-4 * b.abs().max(1.0)),
+        (Ok(a), Ok(b)) => a
+            .iter()
+            .zip(b)
+            .all(|(a, b)| (a - b).abs() <= 1e-4 * b.abs().max(1.0) || a.is_nan() && b.is_nan()),
         _ => got == expected,
     };
     assert!(is_close && got.shape() == expected.shape(), "expected {expected:?}, got {got:?}");

@@ -95,10 +95,24 @@ def scatter(case: Case, shape: Shape, indices: Array, updates: Shape, attributes
         new = case.integers(dtype, updates, -1, 1) if dtype.kind in "iu" else case.summable(dtype, updates)
         magnitude = peak(x, new) if attributes["reduction"] == "add" else 0
         case.close(case.node(case.subject, x, indices, new, **attributes), magnitude=magnitude)
+        return
+    x, new = case.wild(dtype, shape), case.wild(dtype, updates)
+    case.exact(case.node(case.subject, x, indices, new, **attributes))
+    if extreme := {"max": np.maximum, "min": np.minimum}.get(attributes.get("reduction", "none")):
+        axis = None if case.subject == "ScatterND" else int(attributes.get("axis", 0))
+        case.standard = lambda: [scattered(x, indices, new, axis, extreme)]
+
+
+def scattered(x: Array, indices: Array, updates: Array, axis: int | None, combine: np.ufunc) -> Array:
+    """By the standard, where NaN wins as in `Max` and `Min`. Without an axis the indices are tuples."""
+    if axis is None:
+        places = list(np.moveaxis(indices, -1, 0))
     else:
-        case.exact(
-            case.node(case.subject, case.wild(dtype, shape), indices, case.wild(dtype, updates), **attributes)
-        )
+        places = list(np.indices(indices.shape))
+        places[axis] = indices
+    result = x.copy()
+    combine.at(result, tuple(places), updates)
+    return result
 
 
 def reductions(case: Case) -> list[str]:
