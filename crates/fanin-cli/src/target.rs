@@ -13,7 +13,7 @@ use crate::placing::{self, Placing};
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// An ONNX model, or a pipeline file, whose name ends in .toml. A model may be hf:OWNER/REPO/FILE.
+    /// An ONNX model, or a pipeline file, whose name ends in .toml. A model may be `hf:OWNER/REPO[@REVISION]/FILE`.
     #[arg(value_hint = clap::ValueHint::FilePath, help_heading = None)]
     pub target: PathBuf,
 
