@@ -24,7 +24,9 @@ pub struct Args {
 }
 
 pub async fn run(Args { model, out, placing }: Args) -> anyhow::Result<()> {
-    let partition = placing.partition(&read_model(&model).await?)?;
+    let model = read_model(&model).await?;
+    let placing = placing.or_ort(&model);
+    let partition = placing.partition(&model)?;
     let names: Vec<_> = placing.kinds().iter().map(ToString::to_string).collect();
     let devices: Vec<_> =
         names.iter().map(String::as_str).zip(placing.kinds().iter().copied()).collect();

@@ -72,6 +72,14 @@ impl Placing {
         })
     }
 
+    /// With ONNX Runtime for every part, if no device is chosen and the model needs it.
+    pub fn or_ort(self, model: &Model) -> Self {
+        let need = if self.devices.is_empty() { Engine::need_for_ort(model) } else { None };
+        let Some(reason) = need else { return self };
+        output::note(format_args!("{reason}; ONNX Runtime runs the model"));
+        Self { devices: vec![Engine::Ort], ..self }
+    }
+
     /// The model's graph, and the devices that it uses.
     pub fn graph(&self, model: &Model) -> anyhow::Result<(Graph, Vec<Engine>)> {
         let need = if self.devices.is_empty() { Engine::need_for_ort(model) } else { None };

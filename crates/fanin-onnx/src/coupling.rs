@@ -1,25 +1,34 @@
 //! Whether the answer for one row of a model's inputs can depend on the other rows.
 //!
-//! It can if an operator combines the elements of a tensor along its first axis, which is taken to be
-//! the batch. Dynamic quantisation does, as it takes one scale from the whole tensor, whether it is one
-//! operator or spelled out with `ReduceMin` and `ReduceMax`. Where the first axis is something else,
-//! the model only loses its batching.
+//! It can if an operator combines elements along the batch. Dynamic quantisation does, as it takes one scale from
+//! the whole tensor, whether it is one operator or spelled out with `ReduceMin` and `ReduceMax`.
+//!
+//! The batch starts as the inputs' first axis. To follow it through transposes and reshapes, shapes are worked out
+//! for a batch of a large prime, and the axis whose extent is a multiple of that has the rows. Where a shape is
+//! unknown, the first axis is taken to have them. A mistake here only costs the model its batching.
 
 use std::collections::HashSet;
 
 use crate::analysis::Facts;
 use crate::proto::{Graph, Model, Operator};
 
+const BATCH: i64 = 10_007;
+
 /// For a model whose functions are inlined, and whose operators are in order.
 pub(crate) fn couples_rows(model: &Model) -> bool {
-    graph_couples_rows(model.main(), Facts::before(model), HashSet::new())
+    let mut facts = Facts::for_batch(model, BATCH);
+    let moves_rows = |facts: &Facts<'_>| {
+        let mut outputs = model.main().outputs.iter();
+        outputs.any(|output| batch_axes(facts, &output.name).any(|axis| axis > 0))
+    };
+    graph_couples_rows(model.main(), &mut facts, HashSet::new()) || moves_rows(&facts)
 }
 
 /// `data` has the values of outer graphs that follow from the inputs' elements, and not from weights
 /// and shapes alone.
 fn graph_couples_rows<'a>(
     graph: &'a Graph,
-    mut facts: Facts<'_>,
+    facts: &mut Facts<'_>,
     mut data: HashSet<&'a str>,
 ) -> bool {
     data.extend(graph.inputs.iter().map(|input| input.name.as_str()));
@@ -27,28 +36,45 @@ fn graph_couples_rows<'a>(
         data.remove(weight.name.as_str());
     }
     for operator in &graph.operators {
-        let inside = |graph| graph_couples_rows(graph, facts.inside(graph), data.clone());
-        if operator.subgraphs().any(inside)
-            || (data.contains(operator.input(0)) && spans_first_axis(operator, &facts))
+        let inside = |graph| graph_couples_rows(graph, &mut facts.inside(graph), data.clone());
+        if operator.subgraphs().any(inside) {
+            return true;
+        }
+        facts.learn(operator);
+        let reads_data = operator.reads().iter().any(|name| data.contains(name));
+        if !reads_data || matches!(operator.standard(), "Shape" | "Size") {
+            continue;
+        }
+        if data.contains(operator.input(0)) && works_along_batch(operator, facts)
+            || loses_or_pairs_rows(operator, facts)
         {
             return true;
         }
-        let reads_data = operator.reads().iter().any(|name| data.contains(name));
-        if reads_data && !matches!(operator.standard(), "Shape" | "Size") {
-            data.extend(operator.results());
-        }
-        facts.learn(operator);
+        data.extend(operator.results());
     }
     false
 }
 
-fn spans_first_axis(operator: &Operator, facts: &Facts<'_>) -> bool {
+/// The axes of a value that are seen to grow with the batch.
+fn batch_axes<'a>(facts: &'a Facts<'_>, name: &str) -> impl Iterator<Item = i64> + use<'a> {
+    let extents = facts.get(name).shape.iter().flatten().zip(0..);
+    extents
+        .filter(|(it, _)| !it.is_certain && it.value > 0 && it.value % BATCH == 0)
+        .map(|(_, axis)| axis)
+}
+
+/// Whether the operator works along the axis of its first input that has the rows.
+fn works_along_batch(operator: &Operator, facts: &Facts<'_>) -> bool {
     let rank = facts.input(operator, 0).shape.as_ref().map(|shape| shape.len() as i64);
-    let is_first = |axis: i64| axis == 0 || Some(-axis) == rank;
-    let axis_or = |default| is_first(operator.int("axis").unwrap_or(default));
+    let seen = batch_axes(facts, operator.input(0)).next();
+    let batch = seen.unwrap_or(0);
+    let is_batch = |axis: i64| axis == batch || rank.is_some_and(|rank| axis == batch - rank);
+    let axis_or = |default| operator.int("axis").unwrap_or(default);
+    let from_axis_on =
+        |axis: i64| is_batch(axis) || rank.is_some_and(|rank| axis.rem_euclid(rank.max(1)) < batch);
     // Axes that are known only at run time may be any.
     let in_input = |index| match &facts.input(operator, index).numbers {
-        Some(axes) => axes.iter().any(|axis| axis.known().is_none_or(is_first)),
+        Some(axes) => axes.iter().any(|axis| axis.known().is_none_or(is_batch)),
         None => true,
     };
     match operator.op_type.as_str() {
@@ -58,23 +84,46 @@ fn spans_first_axis(operator: &Operator, facts: &Facts<'_>) -> bool {
             let has_no_axes = operator.input(1).is_empty()
                 || facts.input(operator, 1).numbers.as_ref().is_some_and(Vec::is_empty);
             match operator.ints("axes") {
-                Some(axes @ [_, ..]) => axes.iter().copied().any(is_first),
+                Some(axes @ [_, ..]) => axes.iter().copied().any(is_batch),
                 _ if has_no_axes => operator.int("noop_with_empty_axes").unwrap_or(0) == 0,
                 _ => in_input(1),
             }
         }
-        "ArgMax" | "ArgMin" => axis_or(0),
+        "ArgMax" | "ArgMin" => is_batch(axis_or(0)),
         "CumSum" | "CumProd" => in_input(1),
-        "Hardmax" | "LayerNormalization" | "LogSoftmax" | "LpNormalization"
-        | "RMSNormalization" | "Softmax" | "TopK" => axis_or(-1),
+        "Hardmax" | "LogSoftmax" | "Softmax" if facts.opset < 13 => from_axis_on(axis_or(1)),
+        "Hardmax" | "LogSoftmax" | "LpNormalization" | "Softmax" | "TopK" => is_batch(axis_or(-1)),
+        "LayerNormalization" | "RMSNormalization" => from_axis_on(axis_or(-1)),
         "MeanVarianceNormalization" => {
-            operator.ints("axes").is_none_or(|axes| axes.iter().copied().any(is_first))
+            operator.ints("axes").is_none_or(|axes| axes.iter().copied().any(is_batch))
         }
         // In training it normalises by the batch's own mean, and only then has more outputs.
         "BatchNormalization" => {
             operator.int("training_mode").unwrap_or(0) != 0 || operator.results().count() > 1
         }
+        "GRU" | "LSTM" | "RNN" => {
+            let own = if operator.int("layout").unwrap_or(0) == 0 { 1 } else { 0 };
+            seen.is_some_and(|axis| axis != own)
+        }
+        "Attention" | "GroupQueryAttention" | "MultiHeadAttention" | "InstanceNormalization" => {
+            batch != 0
+        }
+        kind if kind.contains("Conv") || kind.ends_with("Pool") => batch != 0,
         _ => false,
+    }
+}
+
+/// Whether the operator picks or sums over rows, so that its result has none, or sets rows against rows.
+fn loses_or_pairs_rows(operator: &Operator, facts: &Facts<'_>) -> bool {
+    let Some(result) = operator.results().next().filter(|it| facts.get(it).shape.is_some()) else {
+        return false;
+    };
+    let has_rows = |name: &String| batch_axes(facts, name).next().is_some();
+    match (batch_axes(facts, result).count(), operator.standard()) {
+        (0, "Gather" | "Gemm" | "MatMul" | "MatMulInteger" | "Slice") => {
+            operator.inputs.iter().any(has_rows)
+        }
+        (count, _) => count > 1,
     }
 }
 
@@ -97,6 +146,22 @@ mod tests {
         couples_rows(&model)
     }
 
+    fn flattened() -> ModelBuilder {
+        start().int_weight("shape", [2], &[1, -1]).operator("Reshape", ["x", "shape"], "flat")
+    }
+
+    fn transposed() -> ModelBuilder {
+        start().operator("Transpose", ["x"], "t")
+    }
+
+    /// With a new axis at `axis`. The steps are the first, so at 1 they are the rows.
+    fn recurrent(axis: i64) -> ModelBuilder {
+        let model = start().int_weight("axis", [1], &[axis]).int_weight("front", [2], &[0, 1]);
+        let model = model.weight("w", [1, 1, 4], &[1.0; 4]).weight("r", [1, 1, 1], &[1.0]);
+        let model = model.operator("Unsqueeze", ["x", "axis"], "steps");
+        model.operator("RNN", ["steps", "w", "r"], "all").operator("Squeeze", ["all", "front"], "y")
+    }
+
     fn summed(axes: &[i64]) -> ModelBuilder {
         let model = start().int_weight("axes", [axes.len() as i64], axes);
         model.operator("ReduceSum", ["x", "axes"], "y")
@@ -117,6 +182,19 @@ mod tests {
             start().operator("Softmax", ["x"], "y").int("axis", 0),
             summed(&[-2]),
             summed(&[]),
+            flattened().operator("ReduceMax", ["flat"], "most").ints("axes", &[1]).operator(
+                "Div",
+                ["x", "most"],
+                "y",
+            ),
+            transposed().operator("Softmax", ["t"], "u").operator("Transpose", ["u"], "y"),
+            transposed().operator("MatMul", ["x", "t"], "u").operator("MatMul", ["u", "x"], "y"),
+            start()
+                .int_weight("first", [1], &[0])
+                .operator("Gather", ["x", "first"], "u")
+                .operator("Sub", ["x", "u"], "y"),
+            start().operator("Transpose", ["x"], "y"),
+            recurrent(1),
             branching.subgraph("then_branch", branch()).subgraph("else_branch", branch()),
             start().function("Q", quantize(start(), "q")).operator("local.Q", ["x"], "y"),
         ];
@@ -129,6 +207,12 @@ mod tests {
     fn work_within_rows_or_on_weights_and_shapes_couples_nothing() {
         let models = [
             summed(&[-1]),
+            transposed().operator("Softmax", ["t"], "u").int("axis", 0).operator(
+                "Transpose",
+                ["u"],
+                "y",
+            ),
+            recurrent(0),
             start().operator("ReduceMean", ["x"], "y").ints("axes", &[1]),
             start().operator("Softmax", ["x"], "y"),
             start().operator("Shape", ["x"], "shape").operator("ReduceProd", ["shape"], "y"),

@@ -4,7 +4,10 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use fanin::{Call, Error, ErrorKind, Kernel, KernelInfo, LoadContext, Reply, Workers, async_trait};
+use fanin::{
+    Call, Error, ErrorKind, Kernel, KernelInfo, LoadContext, MemoryReservation, Reply, Workers,
+    async_trait,
+};
 
 use crate::{Model, coupling, signature};
 
@@ -24,14 +27,22 @@ pub(crate) async fn load<E: Engine>(
     context: &LoadContext<'_>,
     open: impl FnOnce(&Model) -> anyhow::Result<E> + Send + 'static,
 ) -> anyhow::Result<Arc<dyn Kernel>> {
-    let opened = model.clone();
+    let (opened, budget) = (model.clone(), context.memory().clone());
     let loading = tokio::task::spawn_blocking(move || {
-        let load = || Ok((open(&opened)?, coupling::couples_rows(&opened.flattened()?)));
+        let load = || {
+            let mut proto = opened.flattened()?;
+            let in_memory = proto.weights_mut().iter().map(|it| it.bytes_in_memory()).sum();
+            let (held, couples_rows) = (budget.hold(in_memory)?, coupling::couples_rows(&proto));
+            drop(proto);
+            Ok((open(&opened)?, couples_rows, held))
+        };
         catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|panic| Err(crashed(&*panic)))
     });
-    let (engine, couples_rows) = loading.await?.map_err(|cause| model.error(&cause))?;
+    let (engine, couples_rows, _weights_in_memory) =
+        loading.await?.map_err(|cause| model.error(&cause))?;
     let info = KernelInfo::from(model.signature().clone()).with_coupled_rows(couples_rows);
-    Ok(Arc::new(ModelKernel { engine: Arc::new(engine), model, info, workers: context.workers()? }))
+    let (engine, workers) = (Arc::new(engine), context.workers()?);
+    Ok(Arc::new(ModelKernel { engine, model, info, workers, _weights_in_memory }))
 }
 
 struct ModelKernel<E> {
@@ -39,6 +50,8 @@ struct ModelKernel<E> {
     model: Model,
     workers: Workers,
     info: KernelInfo,
+    /// For those that `model` could not leave on disk, beside the engine's own copies.
+    _weights_in_memory: MemoryReservation,
 }
 
 #[async_trait]

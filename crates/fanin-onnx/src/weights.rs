@@ -69,6 +69,13 @@ impl Weight {
         Ok(())
     }
 
+    /// What it takes if it is large and could not stay on disk, because it is a list of numbers or came from a pipe.
+    pub(crate) fn bytes_in_memory(&self) -> u64 {
+        let raw = self.raw_data.as_ref().map_or(0, |raw| raw.len());
+        let bytes = (raw + self.unknown.len() + self.int64_data.len() * size_of::<i64>()) as u64;
+        if bytes < SMALLEST_LEFT { 0 } else { bytes }
+    }
+
     /// Makes it say that its bytes are in the file `location`.
     pub(crate) fn point_to(&mut self, location: &str, offset: u64, len: u64) {
         let entry = |key: &str, value| Entry { key: key.into(), value, unknown: vec![] };

@@ -66,10 +66,12 @@ impl Engine {
     pub fn need_for_ort(model: &Model) -> Option<String> {
         // A model that cannot be analysed says so when it is loaded.
         let refusals = model.refusals(&Embedded::new()).ok()?;
-        let reason = match refusals.as_slice() {
-            [] => return None,
-            [only] => only.clone(),
-            [first, others @ ..] => format!("{first} (and {} more)", others.len()),
+        let (first, others) = refusals.split_first()?;
+        // What follows is advice to use ONNX Runtime.
+        let first = first.rsplit_once("; ").map_or(&**first, |(cause, _)| cause);
+        let reason = match others.len() {
+            0 => first.to_owned(),
+            more => format!("{first} (and {more} more)"),
         };
         Self::Ort.check().is_ok().then_some(reason)
     }

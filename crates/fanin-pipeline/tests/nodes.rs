@@ -204,3 +204,33 @@ batch = { rows = 2, wait = "1s", pad = "width", max_padding = 1, pad_with.x = 92
     let error = load(&padded("-1e39"), &mocks).await.unwrap_err();
     assert!(error.to_string().contains("that can hold -1"), "{error}");
 }
+
+#[tokio::test]
+async fn a_models_declared_shapes_refuse_neither_a_later_step_nor_its_written_parts() {
+    use fanin_onnx::{Model, Strategy, test::ModelBuilder};
+
+    let row = |name| fanin::Spec::f32().dim("batch").dim(name);
+    let model = ModelBuilder::new().input("a", row("n")).input("b", row("n"));
+    let model = model.operator("Concat", ["a", "b"], "both").int("axis", 1);
+    let model = model.operator("Neg", ["both"], "y").output("y", fanin::Spec::f32().shape([1, 4]));
+    let folder = tempfile::tempdir().unwrap();
+    let (path, file) = (folder.path().join("m.onnx"), folder.path().join("p.toml"));
+    std::fs::write(&path, model.to_bytes()).unwrap();
+    let text = r#"format = 1
+        inputs = { a = { type = "f32" }, b = { type = "f32" } }
+        nodes.model = { model = "m.onnx", inputs = ["a", "b"] }
+        nodes.chances = { step = "softmax", inputs = ["model"] }
+        outputs.y = "chances"
+    "#;
+    std::fs::write(&file, text).unwrap();
+    let halves = Model::read(&path).unwrap().partition(&Strategy::parts(2)).unwrap().on(["cpu"]);
+    let engines = [("cpu", fanin_pipeline::Engine::Embedded)];
+    let written = fanin_pipeline::write_partition(&halves, &engines, folder.path().join("parts"));
+
+    for file in [file, written.unwrap()] {
+        let (_executor, plan) = fanin_pipeline::load(file).await.unwrap();
+        let zeros = |n| fanin::Tensor::new([2, n], vec![0.0_f32; 2 * n]).unwrap();
+        let request = fanin::Request::new().input("a", zeros(0)).input("b", zeros(3));
+        assert_eq!(plan.run(request).await.unwrap().tensor("y").unwrap().shape(), [2, 3]);
+    }
+}

@@ -35,8 +35,8 @@ pub enum ErrorKind {
     Cancelled,
     /// The run's deadline passed, or a wait on a queue timed out.
     DeadlineExceeded,
-    /// The run was refused or lost its place: a limit is reached, or a device is too busy to meet the
-    /// deadline.
+    /// The run was refused or lost its place: a limit is reached, a device is too busy to meet the
+    /// deadline, or other requests have the memory.
     Overloaded,
     /// One attempt at a node took longer than its time-out.
     AttemptTimedOut,

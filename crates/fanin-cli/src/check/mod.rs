@@ -1,8 +1,8 @@
 //! `fanin check`.
 //!
 //! The outputs decide. Only if they differ does it look inside, where it gives each operator the same
-//! operands on both devices. That finds a wrong operator however little it moves the outputs, and tells
-//! it from the drift of a healthy quantised model, which can move them further.
+//! operands on both devices. That tells a wrong operator from the drift of a healthy quantised model,
+//! which can move the outputs just as far.
 
 mod tolerance;
 

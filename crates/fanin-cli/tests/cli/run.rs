@@ -48,10 +48,6 @@ fn a_failed_load_or_run_exits_1_and_names_the_file_or_tensor() {
         ),
         ("add.onnx --inputs a.npz --input b=long.npy", r#"n = 2 as in "a", got i64[3]"#),
         (
-            "add.onnx --inputs a.npz --input b=huge.npy",
-            r#"input "b": element 1 is 9223372036854775807"#,
-        ),
-        (
             "add.onnx --inputs both.npz --input a=b.npy",
             r#"input "a" is given by both both.npz and b.npy"#,
         ),

@@ -30,7 +30,6 @@ impl Folder {
         npy::write(folder.path("b.npy"), &b).unwrap();
         npy::write(folder.path("float.npy"), &[1.0_f32, 2.5].into()).unwrap();
         npy::write(folder.path("long.npy"), &[1_i64; 3].into()).unwrap();
-        npy::write(folder.path("huge.npy"), &[1, i64::MAX].into()).unwrap();
         npy::write_archive(folder.path("a.npz"), [("a", &a)]).unwrap();
         npy::write_archive(folder.path("both.npz"), [("b", &b), ("a", &a)]).unwrap();
         npy::write_archive(folder.path("answers.npz"), [("a", &a), ("b", &b), ("sum", &a)])

@@ -4,10 +4,11 @@
 //! .locks/models--OWNER--REPO/ETAG.lock   held by whoever writes that blob
 //! models--OWNER--REPO/
 //!     blobs/ETAG                         a file's content, always whole
-//!     blobs/ETAG.incomplete              the start of it, during and between downloads
+//!     blobs/ETAG.fanin.incomplete        the start of it, during and between downloads
 //!     refs/REVISION                      the commit that a branch or a tag stands for
 //!     snapshots/COMMIT/FILE              a link to a blob
 //!     .no_exist/COMMIT/FILE              empty: the commit has no such file
+//!     .unconfirmed/COMMIT/FILE           empty, and only fanin's: a server did not find the file, and gave no reason
 //!     trees/COMMIT.json                  a list of all the commit's files, which only Python writes
 //! ```
 //!
@@ -18,6 +19,10 @@ use std::io::{self, ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
+use sha2::{Digest, Sha256};
+
+const CONFIRMED: &str = ".no_exist";
+const UNCONFIRMED: &str = ".unconfirmed";
 
 #[derive(Clone, Debug)]
 pub(super) struct Cache {
@@ -30,6 +35,8 @@ pub(super) enum Entry {
     Present(PathBuf),
     /// The commit has no such file.
     Absent,
+    /// A server did not find it, but did not say that the commit lacks it.
+    Unconfirmed,
     Unknown,
 }
 
@@ -75,8 +82,12 @@ impl Cache {
         let path = self.snapshot_path(commit, file);
         if path.is_file() {
             Entry::Present(path)
-        } else if self.absence_path(commit, file).is_file() || self.is_unlisted(commit, file) {
+        } else if self.absence_path(CONFIRMED, commit, file).is_file()
+            || self.is_unlisted(commit, file)
+        {
             Entry::Absent
+        } else if self.absence_path(UNCONFIRMED, commit, file).is_file() {
+            Entry::Unconfirmed
         } else {
             Entry::Unknown
         }
@@ -91,8 +102,14 @@ impl Cache {
             && tree["files"].as_object().is_some_and(|files| !files.contains_key(file))
     }
 
-    pub(super) fn mark_absent(&self, commit: &str, file: &str) -> io::Result<()> {
-        let path = self.absence_path(commit, file);
+    pub(super) fn mark_absent(
+        &self,
+        commit: &str,
+        file: &str,
+        is_confirmed: bool,
+    ) -> io::Result<()> {
+        let path =
+            self.absence_path(if is_confirmed { CONFIRMED } else { UNCONFIRMED }, commit, file);
         create_parent(&path)?;
         File::create(path).map(drop)
     }
@@ -119,7 +136,7 @@ impl Cache {
             }
         }
         let blobs = self.folder.join("blobs");
-        let (path, incomplete) = (blobs.join(etag), blobs.join(format!("{etag}.incomplete")));
+        let (path, incomplete) = (blobs.join(etag), blobs.join(format!("{etag}.fanin.incomplete")));
         Ok(Some(Blob { path, incomplete, _lock: lock }))
     }
 
@@ -147,8 +164,8 @@ impl Cache {
         self.folder.join("snapshots").join(commit).join(file)
     }
 
-    fn absence_path(&self, commit: &str, file: &str) -> PathBuf {
-        self.folder.join(".no_exist").join(commit).join(file)
+    fn absence_path(&self, folder: &str, commit: &str, file: &str) -> PathBuf {
+        self.folder.join(folder).join(commit).join(file)
     }
 }
 
@@ -178,6 +195,17 @@ impl Blob {
     /// Drops the bytes that have arrived.
     pub(super) fn clear(&self) -> anyhow::Result<()> {
         self.change(|_| File::create(&self.incomplete).map(drop))
+    }
+
+    /// Whether the bytes that have arrived differ from its name, which for a large file is their SHA-256.
+    pub(super) fn is_corrupt(&self) -> anyhow::Result<bool> {
+        let etag = self.path.file_name().unwrap_or_default();
+        if etag.len() != 2 * Sha256::output_size() {
+            return Ok(false);
+        }
+        let mut hasher = Sha256::new();
+        io::copy(&mut File::open(&self.incomplete)?, &mut hasher)?;
+        Ok(!etag.eq_ignore_ascii_case(format!("{:x}", hasher.finalize())))
     }
 
     /// Declares it whole. It reaches the disk first, so that a power cut leaves no short blob.

@@ -32,7 +32,13 @@ pub(super) async fn download(
     if size.is_none_or(|size| download.received > size) {
         download.restart().await?;
     }
+    let is_resumed = download.received > 0;
     download.complete().await?;
+    // What an earlier process left can have holes, as after a power cut.
+    if is_resumed && download.on_disk(Blob::is_corrupt).await? {
+        download.restart().await?;
+        download.complete().await?;
+    }
     download.on_disk(Blob::finish).await
 }
 

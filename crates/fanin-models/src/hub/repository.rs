@@ -32,6 +32,8 @@ pub struct Repository {
     known_file: Option<String>,
     /// Whether the server has shown that it has the commit.
     is_served: bool,
+    /// Whether the last file that was not found was said to be missing from the commit.
+    is_absence_confirmed: bool,
 }
 
 impl Repository {
@@ -51,6 +53,7 @@ impl Repository {
             commit: None,
             known_file: None,
             is_served: false,
+            is_absence_confirmed: false,
         })
     }
 
@@ -114,8 +117,8 @@ impl Repository {
     async fn require(&mut self, file: &str) -> anyhow::Result<PathBuf> {
         let path = match self.look_up(file).await? {
             Entry::Present(path) => Some(path),
-            Entry::Absent if self.hub.is_offline => None,
-            Entry::Absent | Entry::Unknown => self.download(file).await?,
+            Entry::Absent | Entry::Unconfirmed if self.hub.is_offline => None,
+            Entry::Absent | Entry::Unconfirmed | Entry::Unknown => self.download(file).await?,
         };
         path.ok_or_else(|| match &self.commit {
             Some(commit) => {
@@ -126,13 +129,18 @@ impl Repository {
     }
 
     async fn fetch_if_present(&mut self, file: &str) -> anyhow::Result<()> {
-        if let Entry::Unknown = self.look_up(file).await?
-            && self.download(file).await?.is_none()
-            && let Some(commit) = self.commit.clone()
-        {
-            let file = file.to_owned();
+        let is_missing = match self.look_up(file).await? {
+            Entry::Present(_) | Entry::Absent => false,
+            Entry::Unknown => self.download(file).await?.is_none(),
+            // A proxy or a mirror can be wrong for a while, so it is asked again whenever it is in reach.
+            Entry::Unconfirmed => matches!(self.download(file).await, Ok(None)),
+        };
+        if let Some(commit) = self.commit.clone().filter(|_| is_missing) {
+            let (file, is_confirmed) = (file.to_owned(), self.is_absence_confirmed);
             // A cache that cannot be written only means asking again next time.
-            _ = self.in_cache(move |cache| Ok(cache.mark_absent(&commit, &file)?)).await;
+            _ = self
+                .in_cache(move |cache| Ok(cache.mark_absent(&commit, &file, is_confirmed)?))
+                .await;
         }
         Ok(())
     }
@@ -195,7 +203,9 @@ impl Repository {
     ) -> anyhow::Result<Option<Metadata>> {
         let url = |file| client.url(&self.name, commit, file);
         let is_ours = |metadata: &Metadata| metadata.commit == commit;
-        let (is_served, metadata) = match client.ask(&url(file)).await? {
+        let answer = client.ask(&url(file)).await?;
+        self.is_absence_confirmed = matches!(answer, Answer::NoFile);
+        let (is_served, metadata) = match answer {
             Answer::Found(metadata) => (is_ours(&metadata), Some(metadata)),
             Answer::NoFile => (true, None),
             Answer::NoRevision => (false, None),

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 
 use super::config::Configs;
 use super::file::TokenizerFile;
@@ -17,13 +17,14 @@ pub struct TokenizerBuilder {
     tokenizer: Tokenizer,
     max_length: Option<usize>,
     pad_token: Option<String>,
+    unreadable_config: Option<String>,
 }
 
 impl Tokenizer {
     /// Reads the `tokenizer.json` at `path`, and the model's configuration files in its folder. This blocks.
     ///
     /// # Errors
-    /// If one of them cannot be read or is malformed. The error names the file.
+    /// If one of them, other than `config.json`, cannot be read or is malformed. The error names the file.
     pub fn builder(path: impl AsRef<Path>) -> anyhow::Result<TokenizerBuilder> {
         let path = path.as_ref();
         let file = TokenizerFile::read(path)?;
@@ -38,7 +39,8 @@ impl Tokenizer {
             has_offsets: false,
             file: Arc::new(file),
         };
-        Ok(TokenizerBuilder { tokenizer, max_length: None, pad_token: None })
+        let unreadable_config = configs.unreadable_model;
+        Ok(TokenizerBuilder { tokenizer, max_length: None, pad_token: None, unreadable_config })
     }
 }
 
@@ -92,9 +94,13 @@ impl TokenizerBuilder {
     /// The tokenizer with these options.
     ///
     /// # Errors
-    /// If the pad token is unknown, `max_length` is above `pad_to`, or the special tokens alone are too long.
+    /// If the pad token is unknown, `max_length` is above `pad_to`, the special tokens alone are too long, or
+    /// there is no `max_length` and `config.json` cannot be read.
     pub fn build(self) -> anyhow::Result<Tokenizer> {
-        let Self { mut tokenizer, max_length, pad_token } = self;
+        let Self { mut tokenizer, max_length, pad_token, unreadable_config } = self;
+        if let Some(cause) = unreadable_config.filter(|_| max_length.is_none()) {
+            bail!("{cause}; if that file is not the model's, set `max_length`");
+        }
         if let Some(token) = pad_token {
             let (id, path) = (tokenizer.file.id(&token), tokenizer.file.path.display());
             tokenizer.pad_id =

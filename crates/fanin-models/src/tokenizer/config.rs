@@ -38,6 +38,8 @@ pub(super) struct Configs {
     tokenizer: Value,
     special_tokens: Value,
     model: Value,
+    /// Why `config.json` cannot be read. Any program may have a file of that name, so it counts only if it is needed.
+    pub(super) unreadable_model: Option<String>,
 }
 
 impl Configs {
@@ -50,7 +52,8 @@ impl Configs {
             sentence: sentence?,
             tokenizer: tokenizer?,
             special_tokens: special_tokens?,
-            model: model?,
+            unreadable_model: model.as_ref().err().map(|cause| format!("{cause:#}")),
+            model: model.unwrap_or_default(),
         })
     }
 
@@ -85,6 +88,7 @@ impl Configs {
         };
         named(&self.tokenizer)
             .or_else(|| named(&self.special_tokens))
+            .or_else(|| file.id(file.pad_token.as_ref()?))
             .or(file.padding.as_ref().map(|padding| padding.pad_id))
             .or(id(&self.text_model()["pad_token_id"]))
             .or_else(|| ["[PAD]", "<pad>"].into_iter().find_map(|token| file.id(token)))

@@ -15,6 +15,7 @@ use tokenizers::{
 };
 
 use super::seams::Seams;
+use super::version2;
 
 pub(super) struct TokenizerFile {
     pub(super) path: PathBuf,
@@ -23,13 +24,17 @@ pub(super) struct TokenizerFile {
     pub(super) truncation: Option<TruncationParams>,
     pub(super) padding: Option<PaddingParams>,
     post_processor: Option<PostProcessorWrapper>,
+    /// Only a file of version 2.0 names one.
+    pub(super) pad_token: Option<String>,
     pub(super) seams: Seams,
 }
 
-/// The steps that come before the vocabulary, as they are written.
+/// What is read from the file as it is written: its version, and the steps that come before the vocabulary.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Preparation {
+    version: String,
+    role_to_token: Value,
     normalizer: Value,
     pre_tokenizer: Value,
 }
@@ -47,6 +52,10 @@ impl TokenizerFile {
             "it is a Git LFS pointer: fetch the file with `git lfs pull`"
         );
         let preparation: Preparation = serde_json::from_str(text)?;
+        if preparation.version == "2.0" {
+            let pad_token = preparation.role_to_token["pad_token"].as_str().map(String::from);
+            return Ok(Self { pad_token, ..Self::parse(path, &version2::to_version1(text)?)? });
+        }
         let mut steps = flatten(&preparation.normalizer);
         steps.extend(flatten(&preparation.pre_tokenizer));
         let lacks_map =
@@ -62,7 +71,7 @@ impl TokenizerFile {
         plain.with_padding(None).with_post_processor(None::<PostProcessorWrapper>);
         plain.with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let seams = Seams::new(&plain, &steps);
-        Ok(Self { path: path.into(), plain, truncation, padding, post_processor, seams })
+        Ok(Self { path: path.into(), plain, truncation, padding, post_processor, pad_token: None, seams })
     }
 
     pub(super) fn id(&self, token: &str) -> Option<u32> {

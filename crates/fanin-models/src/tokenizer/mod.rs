@@ -19,6 +19,7 @@ mod reader;
 mod seams;
 mod step;
 mod tokens;
+mod version2;
 
 use std::fmt;
 use std::sync::Arc;
@@ -60,8 +61,9 @@ pub enum Side {
     Right,
 }
 
-/// Tells long work that nobody wants its result any more.
-type IsCancelled<'a> = &'a dyn Fn() -> bool;
+/// Asked before each excerpt of a text is tokenised, with the bytes of memory that the text may then take. It fails
+/// if they are not there, or if nobody wants the result any more.
+type MayProceed<'a> = &'a dyn Fn(usize) -> fanin::Result<()>;
 
 impl Tokenizer {
     /// The most tokens that the model takes, its special ones included, if anything says.
@@ -80,7 +82,7 @@ impl Tokenizer {
     /// [`InvalidInput`](ErrorKind::InvalidInput) if the text is too long and may not be cut, or the tokens to keep
     /// depend on over 1 MiB of text that cannot be divided. Any other error is a fault in the tokenizer's file.
     pub fn encode(&self, text: &str) -> fanin::Result<Tokens> {
-        self.encode_row(text, None, &|| false)
+        self.encode_row(text, None, &|_| Ok(()))
     }
 
     /// The tokens of two texts as one sequence, such as a query and a document. This blocks.
@@ -90,20 +92,20 @@ impl Tokenizer {
     /// # Errors
     /// As [`Tokenizer::encode`], or if the longest length has no room for a pair's special tokens.
     pub fn encode_pair(&self, first: &str, second: &str) -> fanin::Result<Tokens> {
-        self.encode_row(first, Some(second), &|| false)
+        self.encode_row(first, Some(second), &|_| Ok(()))
     }
 
     fn encode_row(
         &self,
         first: &str,
         second: Option<&str>,
-        is_cancelled: IsCancelled<'_>,
+        may_proceed: MayProceed<'_>,
     ) -> fanin::Result<Tokens> {
         let room = self.room(second.is_some())?;
         let truncates = self.truncates && self.max_length.is_some();
         let cut_side = if truncates { self.truncate_side } else { Side::Right };
         let reader =
-            |text| Reader::new(&self.file, text, room, cut_side, self.has_offsets, is_cancelled);
+            |text| Reader::new(&self.file, text, room, cut_side, self.has_offsets, may_proceed);
         let (mut first, mut second) = (reader(first), second.map(reader));
 
         if !truncates {
@@ -211,7 +213,10 @@ fn a_long_text_is_given_up_when_its_run_ends() {
     let tokenizer = Tokenizer::builder(path).unwrap().build().unwrap();
 
     let looks = std::cell::Cell::new(0);
-    let ends_at_third_look = || looks.replace(looks.get() + 1) == 2;
+    let ends_at_third_look = |_| match looks.replace(looks.get() + 1) {
+        2 => Err(Error::new(ErrorKind::Cancelled, "the run has ended")),
+        _ => Ok(()),
+    };
     let error = tokenizer.encode_row(&"word ".repeat(100_000), None, &ends_at_third_look);
     assert_eq!((error.unwrap_err().kind(), looks.get()), (ErrorKind::Cancelled, 3));
 }

@@ -14,7 +14,7 @@ use super::excerpt::Excerpt;
 use super::file::TokenizerFile;
 use super::filler::Filler;
 use super::seams::Kind;
-use super::{IsCancelled, Side};
+use super::{MayProceed, Side};
 
 /// A generous guess, so that the first excerpt is usually the last.
 const BYTES_PER_TOKEN: usize = 6;
@@ -24,6 +24,8 @@ const SMALLEST_EXCERPT: usize = 256;
 const LARGE_EXCERPT: usize = 8 << 10;
 /// Bounds the memory and the time between two looks at whether the run has ended.
 const LARGEST_EXCERPT: usize = 1 << 20;
+/// What the library takes for a token that is kept, and at most for each byte of an excerpt.
+const MEMORY_PER_TOKEN: usize = 400;
 /// Text with more bytes than this for each token is searched for filler.
 const SPARSE: usize = 32;
 /// How many bytes are tested for filler at a time, on top of a margin's worth.
@@ -44,7 +46,7 @@ pub(super) struct Reader<'a> {
     /// The end that is dropped, and so the one that it reads towards.
     heading: Side,
     needs_offsets: bool,
-    is_cancelled: IsCancelled<'a>,
+    may_proceed: MayProceed<'a>,
 
     excerpt: Excerpt<'a>,
     /// How many of the excerpt's tokens have been counted.
@@ -65,14 +67,14 @@ impl<'a> Reader<'a> {
         room: usize,
         heading: Side,
         needs_offsets: bool,
-        is_cancelled: IsCancelled<'a>,
+        may_proceed: MayProceed<'a>,
     ) -> Self {
         Self {
             file,
             text,
             heading,
             needs_offsets,
-            is_cancelled,
+            may_proceed,
             excerpt: Excerpt::new(text, heading),
             taken: 0,
             is_sparse: false,
@@ -96,10 +98,8 @@ impl<'a> Reader<'a> {
     /// How many tokens the text has, or `most` if that is fewer.
     pub(super) fn count_up_to(&mut self, most: usize) -> fanin::Result<usize> {
         while self.count < most && !self.is_counted {
-            if (self.is_cancelled)() {
-                return Err(Error::new(ErrorKind::Cancelled, "the run has ended"));
-            }
             self.grow(most - self.count)?;
+            (self.may_proceed)(MEMORY_PER_TOKEN * (self.kept.len() + self.excerpt.len()))?;
             self.take_settled()?;
         }
         Ok(self.count.min(most))

@@ -22,6 +22,12 @@ impl Tokens {
         }
     }
 
+    /// The memory that it takes.
+    pub(super) fn bytes(&self) -> usize {
+        let offsets = self.offsets().map_or(0, size_of_val);
+        size_of::<Self>() + 2 * size_of_val(self.ids()) + offsets
+    }
+
     /// Each token's number in the vocabulary.
     pub fn ids(&self) -> &[u32] {
         &self.ids

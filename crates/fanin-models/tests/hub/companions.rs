@@ -80,18 +80,28 @@ fn weights_load_from_anywhere_in_the_models_cache_and_from_nowhere_else() {
 
 #[tokio::test]
 async fn a_tokenizer_brings_its_configs_and_remembers_those_that_are_missing() {
-    for is_terse in [false, true] {
-        let server = Server::with(TOKENIZER).await;
-        server.state().is_terse = is_terse;
-        let path = server.fetch("tokenizer.json").await.unwrap();
-        assert_eq!(fs::read(path.with_file_name("config.json")).unwrap(), b"{ }");
-        let marker = format!(".no_exist/{}/sentence_bert_config.json", commit(1));
-        assert!(server.cached(&marker).is_file());
+    let server = Server::with(TOKENIZER).await;
+    let path = server.fetch("tokenizer.json").await.unwrap();
+    assert_eq!(fs::read(path.with_file_name("config.json")).unwrap(), b"{ }");
+    let marker = format!(".no_exist/{}/sentence_bert_config.json", commit(1));
+    assert!(server.cached(&marker).is_file());
 
-        server.state().requests.clear();
-        assert_eq!(server.fetch("tokenizer.json").await.unwrap(), path);
-        assert!(server.state().requests.is_empty());
-    }
+    server.state().requests.clear();
+    assert_eq!(server.fetch("tokenizer.json").await.unwrap(), path);
+    assert!(server.state().requests.is_empty());
+}
+
+#[tokio::test]
+async fn a_404_without_a_reason_serves_offline_and_is_asked_about_again() {
+    let server = Server::with(TOKENIZER).await;
+    server.state().is_terse = true;
+    let path = server.fetch("tokenizer.json").await.unwrap();
+    assert!(!server.cached(".no_exist").exists());
+    fetch(&server.hub().offline(true), "owner/repo", "tokenizer.json").await.unwrap();
+
+    server.push("main", 1, &[TOKENIZER, &[("sentence_bert_config.json", b"{}")]].concat());
+    server.fetch("tokenizer.json").await.unwrap();
+    assert!(path.with_file_name("sentence_bert_config.json").is_file());
 }
 
 /// A server, and a cache that has `tokenizer.json` and knows nothing of the files beside it.

@@ -74,7 +74,7 @@ async fn a_short_body_never_enters_the_cache_and_a_later_fetch_completes_it() {
         assert_fails(server.fetch("a").await, "cannot download a from owner/repo");
         let blobs = fs::read_dir(server.cached("blobs")).unwrap();
         let blobs: Vec<_> = blobs.map(|blob| blob.unwrap().file_name()).collect();
-        assert_eq!(blobs, [format!("{}.incomplete", etag(DIGITS)).as_str()]);
+        assert_eq!(blobs, [format!("{}.fanin.incomplete", etag(DIGITS)).as_str()]);
         assert!(!server.cached("snapshots").exists());
 
         assert_holds(server.fetch("a").await, DIGITS);
@@ -115,4 +115,17 @@ async fn a_server_that_never_answers_is_an_error() {
     let cache = tempfile::tempdir().unwrap();
     let hub = Hub::new(cache.path()).endpoint(format!("http://{}", silent.local_addr().unwrap()));
     assert_fails(fetch(&hub, "owner/repo", "a").await, "nothing arrived for 30s");
+}
+
+#[tokio::test]
+async fn a_partial_download_with_a_hole_is_fetched_again() {
+    const SHA256: &str = "84d89877f0d4041efb6bf91a16f0248f2fd573e6af05c19f96bedb9f882f7882";
+    for (left, ranges) in [(b"0123", &["bytes=4-"][..]), (b"0..3", &["bytes=4-", "all"])] {
+        let server = Server::with(&[("a", b"0123456789")]).await;
+        server.state().etag = Some(SHA256);
+        fs::create_dir_all(server.cached("blobs")).unwrap();
+        fs::write(server.cached(&format!("blobs/{SHA256}.fanin.incomplete")), left).unwrap();
+        assert_holds(server.fetch("a").await, b"0123456789");
+        assert_eq!(server.ranges(), ranges);
+    }
 }

@@ -99,8 +99,10 @@ fn files_read_as_editors_and_python_save_them() {
     assert_eq!(Tokenizer::builder(&path).unwrap().build().unwrap().max_length(), Some(3));
 
     fs::write(path.with_file_name("config.json"), "{\"n_positions\": 3").unwrap();
-    let error = format!("{:#}", Tokenizer::builder(&path).unwrap_err());
+    let builder = Tokenizer::builder(&path).unwrap();
+    let error = builder.clone().build().unwrap_err().to_string();
     assert!(error.contains("config.json: EOF while parsing"), "{error}");
+    assert_eq!(builder.max_length(5).build().unwrap().max_length(), Some(5));
 }
 
 #[test]

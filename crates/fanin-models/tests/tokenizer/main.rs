@@ -5,3 +5,4 @@ mod families;
 mod long_texts;
 mod step;
 mod support;
+mod version2;

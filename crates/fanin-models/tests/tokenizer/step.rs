@@ -75,3 +75,17 @@ async fn a_long_text_that_may_not_be_cut_is_refused_with_both_lengths() {
     let error = tokenizer.encode(&"red ".repeat(10_000_000)).unwrap_err().to_string();
     assert!(error.starts_with("the text has at least "), "{error}");
 }
+
+#[tokio::test]
+async fn a_text_that_is_not_cut_counts_against_the_memory_budget() {
+    let mut graph = Graph::builder("test");
+    let text = graph.input("text", Spec::any());
+    let [ids] =
+        graph.node("step", bert().build().unwrap().program()).input(text).outputs(["input_ids"]);
+    graph.output("ids", ids);
+    let executor = Executor::builder().memory(8 << 20).build().unwrap();
+    let plan = executor.load(&graph.build().unwrap()).await.unwrap();
+    let run = |words| plan.run(Request::new().input(text, [&*"red ".repeat(words)]));
+    assert_eq!(run(200_000).await.unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(run(1000).await.unwrap().tensor(ids).unwrap().shape(), [1, 1002]);
+}

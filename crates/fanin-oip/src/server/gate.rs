@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanin::MemoryReservation;
 use http::{HeaderMap, header};
 use http_body_util::BodyExt;
 use hyper::body::Body;
@@ -48,11 +49,12 @@ impl Held {
         self.buffered.fetch_add(bytes, Relaxed) + bytes
     }
 
-    /// `answer`, counted for as long as it exists. It is never refused, as its work is done.
-    pub(super) fn charge(&self, answer: Bytes) -> Bytes {
+    /// `answer`, counted for as long as it exists, as is the `memory` that it has in its executor's budget.
+    pub(super) fn charge(&self, answer: Bytes, memory: Option<MemoryReservation>) -> Bytes {
         struct Charged {
             answer: Bytes,
             _held: Held,
+            _memory: Option<MemoryReservation>,
         }
         impl AsRef<[u8]> for Charged {
             fn as_ref(&self) -> &[u8] {
@@ -61,7 +63,7 @@ impl Held {
         }
         let mut held = Self { buffered: self.buffered.clone(), bytes: 0 };
         held.grow(answer.len());
-        Bytes::from_owner(Charged { answer, _held: held })
+        Bytes::from_owner(Charged { answer, _held: held, _memory: memory })
     }
 }
 

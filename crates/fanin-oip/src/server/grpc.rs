@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
+use fanin::MemoryReservation;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use http::{HeaderMap, HeaderValue, header};
@@ -80,9 +81,10 @@ async fn answer(
     Ok(match method {
         "ModelInfer" => {
             drop(framed);
-            let charge = move |frame: Frame<Bytes>| frame.map_data(|data| held.charge(data));
-            respond(infer(server, message, deadline).await?)
-                .map(|body| tonic::body::Body::new(body.map_frame(charge)))
+            let (response, mut memory) = infer(server, message, deadline).await?;
+            let charge =
+                move |frame: Frame<Bytes>| frame.map_data(|data| held.charge(data, memory.take()));
+            respond(response).map(|body| tonic::body::Body::new(body.map_frame(charge)))
         }
         "ServerLive" => respond(Verdict { is_so: true }),
         "ServerReady" => respond(Verdict { is_so: server.is_ready(&server.0.models) }),
@@ -101,7 +103,7 @@ async fn infer(
     server: &Server,
     message: Bytes,
     deadline: Option<Instant>,
-) -> Result<InferResponse, Refusal> {
+) -> Result<(InferResponse, Option<MemoryReservation>), Refusal> {
     let size = message.len();
     let request = decode_bounded(message, Some(RAW_INPUTS)).map_err(Refusal::invalid)?;
     let InferRequest { model_name, model_version, id, parameters, inputs, outputs, raw_contents } =
@@ -123,7 +125,10 @@ async fn infer(
     let answer = server.infer(model, inference).await?;
     let outputs = answer.outputs.iter().map(|(name, tensor)| (&**name, tensor));
     let (outputs, raw_contents) = to_grpc(outputs).map_err(Refusal::internal)?;
-    Ok(InferResponse { model_name, model_version: answer.version, id, outputs, raw_contents })
+    let model_version = answer.version.clone();
+    let response = InferResponse { model_name, model_version, id, outputs, raw_contents };
+    let memory = answer.hold(response.encoded_len())?;
+    Ok((response, memory))
 }
 
 fn whole(parameters: &Parameters, name: &str) -> Result<u64, Refusal> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fanin::{Plan, Priority, Request, Tensor};
+use fanin::{MemoryBudget, MemoryReservation, Plan, Priority, Request, Tensor};
 use tokio::time::Instant;
 
 use super::Server;
@@ -32,6 +32,18 @@ pub(super) struct Answer {
     pub(super) version: String,
     /// Without those that were skipped.
     pub(super) outputs: Vec<(String, Tensor)>,
+    memory: MemoryBudget,
+}
+
+impl Answer {
+    /// Holds the `bytes` that encoding it takes, as a request can make an answer of any size.
+    pub(super) fn hold(&self, bytes: usize) -> Result<Option<MemoryReservation>, Refusal> {
+        const SMALLEST_COUNTED: usize = 1 << 20;
+        let held = (bytes >= SMALLEST_COUNTED).then(|| self.memory.hold_buffer(bytes as u64));
+        Ok(held.transpose().map_err(|cause| {
+            fanin::Error::caused_by(cause.kind(), "the answer cannot be encoded", cause)
+        })?)
+    }
 }
 
 pub(super) fn check_parameters(has: impl Fn(&str) -> bool) -> Result<(), Refusal> {
@@ -106,7 +118,8 @@ impl Server {
             .into_iter()
             .filter_map(|name| Some((results.tensor(&*name).ok()?.clone(), name)));
         let outputs = present.map(|(tensor, name)| (name, tensor)).collect();
-        Ok(Answer { version: results.version().to_string(), outputs })
+        let memory = model.plan.executor().memory().clone();
+        Ok(Answer { version: results.version().to_string(), outputs, memory })
     }
 
     pub(super) fn prometheus(&self) -> String {

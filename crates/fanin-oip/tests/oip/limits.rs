@@ -121,3 +121,15 @@ async fn a_call_past_the_memory_budget_is_too_large_and_is_not_tried_again() {
     assert_eq!((error.kind(), rig.mock.calls().len()), (ErrorKind::OutOfMemory, 2));
     assert_eq!(get(&rig, "/v2/health/ready").await.0, 200);
 }
+
+#[tokio::test]
+async fn an_answer_is_encoded_only_if_the_budget_has_room_for_that() {
+    let rig = Rig::new().await;
+    rig.mock.node("inner").reply(|_| Ok(fanin::Tensor::from(vec![0.0_f32; 1 << 17])));
+    let ask = async || post(&rig, asking("FP32", json!([1]), json!([1]))).await.0;
+    let budget = rig.executor.memory();
+    let weights = budget.hold(budget.limit() - (1 << 20)).unwrap();
+    assert_eq!(ask().await, 413);
+    drop(weights);
+    assert_eq!((ask().await, budget.used()), (200, 0));
+}

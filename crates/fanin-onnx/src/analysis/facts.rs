@@ -10,8 +10,8 @@ use fanin::{DType, Dim, Spec};
 use super::{elements, shapes};
 use crate::proto::{Graph, Model, Operator, TensorType, Weight, element};
 
-/// Guesses for a free first axis, which is usually the batch, and for any other.
-const GUESSES: [i64; 2] = [1, 128];
+/// The guess for a free axis other than the first, which is usually the batch.
+const LENGTH: i64 = 128;
 /// Longer tensors are data, not shapes.
 const LONGEST_TRACKED: usize = 64;
 
@@ -77,10 +77,10 @@ impl Fact {
         fact
     }
 
-    fn of_input(tensor: &TensorType) -> Self {
+    fn of_input(tensor: &TensorType, batch: i64) -> Self {
         let extent = |(axis, dim): (usize, &crate::proto::Dimension)| match dim.extent {
             Some(extent @ 0..) => Number::certain(extent),
-            _ => Number::guess(GUESSES[axis.min(1)]),
+            _ => Number::guess(if axis == 0 { batch } else { LENGTH }),
         };
         let shape =
             tensor.shape.as_ref().map(|shape| shape.dims.iter().enumerate().map(extent).collect());
@@ -125,12 +125,17 @@ impl<'a> Facts<'a> {
 
     /// What is known before the first operator.
     pub(crate) fn before(model: &Model) -> Self {
-        Self { opset: model.opset(), ..Self::default() }.entering(model.main())
+        Self::for_batch(model, 1)
+    }
+
+    /// As [`Facts::before`], with this guess for the inputs' free first axes.
+    pub(crate) fn for_batch(model: &Model, batch: i64) -> Self {
+        Self { opset: model.opset(), ..Self::default() }.entering(model.main(), batch)
     }
 
     /// What is known before the first operator of a subgraph.
     pub(crate) fn inside(&'a self, graph: &Graph) -> Self {
-        Self { outer: Some(self), opset: self.opset, ..Self::default() }.entering(graph)
+        Self { outer: Some(self), opset: self.opset, ..Self::default() }.entering(graph, 1)
     }
 
     /// What is known after the last operator of a subgraph.
@@ -140,9 +145,9 @@ impl<'a> Facts<'a> {
         facts
     }
 
-    fn entering(mut self, graph: &Graph) -> Self {
+    fn entering(mut self, graph: &Graph, batch: i64) -> Self {
         for input in &graph.inputs {
-            let mut fact = input.tensor().map(Fact::of_input).unwrap_or_default();
+            let mut fact = input.tensor().map(|it| Fact::of_input(it, batch)).unwrap_or_default();
             // Only the main graph's inputs are checked against what they declare.
             fact.shape.take_if(|_| self.outer.is_some());
             self.own.insert(input.name.clone(), fact);

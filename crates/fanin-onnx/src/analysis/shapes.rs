@@ -15,6 +15,7 @@ pub(super) fn of_output(operator: &Operator, index: usize, facts: &Facts<'_>) ->
     match (operator.standard(), index) {
         ("DynamicQuantizeLinear", 1..) => Some(Vec::new()),
         ("Split", _) => rules.split(index),
+        ("GRU" | "LSTM" | "RNN", _) => rules.recurrent(index),
         (_, 0) => rules.first_output(),
         _ => None,
     }
@@ -238,6 +239,20 @@ impl<'a> Rules<'a> {
             .zip(0..)
             .map(|(own, axis)| Number::guess((own.value / stride(axis)).max(1)));
         Some([*batch, channels].into_iter().chain(spatial).collect())
+    }
+
+    /// The first output has the states of all steps, and the others those of the last.
+    fn recurrent(&self, index: usize) -> Option<Shape> {
+        let (&[first, second, _], &[directions, _, hidden]) = (self.shape(0)?, self.shape(2)?)
+        else {
+            return None;
+        };
+        Some(match (self.operator.int("layout").unwrap_or(0), index) {
+            (0, 0) => vec![first, directions, second, hidden],
+            (0, _) => vec![directions, second, hidden],
+            (_, 0) => vec![first, second, directions, hidden],
+            _ => vec![first, directions, hidden],
+        })
     }
 
     fn concat(&self) -> Option<Shape> {

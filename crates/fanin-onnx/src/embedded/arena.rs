@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytemuck::allocation::{cast_vec, try_zeroed_vec};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use fanin::{Error, ErrorKind, MemoryReservation};
+use fanin::{Error, ErrorKind, MemoryReservation, Tensor};
 use parking_lot::Mutex;
 
 use super::error::Shortage;
@@ -184,10 +184,10 @@ impl Arena {
         Ok(Buffer { charge: self.charge(block.footprint())?, block })
     }
 
-    /// Removes the idle buffers, and returns to the budget all that is not in use.
-    pub(super) fn take_spares(&self) -> Spares {
+    /// Removes up to `most_bytes` of idle buffers, frees the others, and returns to the budget all that is not in use.
+    pub(super) fn take_spares(&self, most_bytes: u64) -> Spares {
         let mut account = self.0.lock();
-        account.idle.trim(MOST_SPARE_BYTES);
+        account.idle.trim(most_bytes.min(MOST_SPARE_BYTES));
         let in_use = account.in_use;
         if let Some(reservation) = &mut account.reservation {
             reservation.shrink(reservation.bytes() - in_use);
@@ -207,6 +207,17 @@ impl Charge {
         self.arena.0.lock().charge(bytes)?;
         self.bytes += bytes;
         Ok(())
+    }
+
+    /// Lets the bytes count for as long as `output`, whose memory they are, exists.
+    pub(super) fn follow(mut self, output: Tensor) -> Tensor {
+        let account = &mut *self.arena.0.lock();
+        let bytes = std::mem::take(&mut self.bytes);
+        account.in_use -= bytes;
+        match &mut account.reservation {
+            Some(reservation) => reservation.pass_to(output, bytes),
+            None => output,
+        }
     }
 }
 

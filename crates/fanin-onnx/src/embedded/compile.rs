@@ -15,6 +15,9 @@ use super::{control, fuse};
 use crate::analysis::Facts;
 use crate::proto::{Attribute, Graph, Operator};
 
+/// A later version of the standard may give an operator another meaning.
+const LATEST_OPSET: i64 = 29;
+
 /// What every graph of one model is compiled with.
 #[derive(Clone, Copy)]
 pub(super) struct Compiler<'a> {
@@ -73,6 +76,9 @@ impl Compiler<'_> {
         facts: &Facts<'_>,
         scope: &Scope<'_>,
     ) -> anyhow::Result<(Kernel, Vec<&'o str>)> {
+        if facts.opset > LATEST_OPSET && !operator.standard().is_empty() {
+            unsupported!("in opset {}, as it knows those up to {LATEST_OPSET}", facts.opset);
+        }
         let (node, mut inputs): (_, Vec<_>) = (
             Node::new(operator, facts, scope, self.cx),
             operator.inputs.iter().map(String::as_str).collect(),
@@ -122,7 +128,8 @@ impl Compiler<'_> {
             .iter()
             .map(|name| (!name.is_empty()).then(|| slots.assign(name)))
             .collect();
-        Ok(Step { label: operator.to_string(), kernel, inputs, outputs })
+        let has_subgraphs = operator.subgraphs().next().is_some();
+        Ok(Step { label: operator.to_string(), kernel, has_subgraphs, inputs, outputs })
     }
 
     fn operand(self, name: &str, scope: &Scope<'_>, slots: &Slots<'_>) -> anyhow::Result<Operand> {

@@ -5,7 +5,7 @@
 use anyhow::{Context as _, ensure};
 
 use super::array::{Array, Shape, Type};
-use super::context::Context;
+use super::context::{Context, TimeSlice};
 use super::error::unsupported;
 use super::ops::{Node, stack};
 use super::program::Program;
@@ -57,9 +57,9 @@ pub(super) fn build(
             }))
         }
         "SequenceMap" => {
-            let body = compile(graph("body")?)?;
-            Ok(Kernel::with_outputs(body.outputs.len().min(count), move |cx, inputs| {
-                map(cx, &body, inputs, own)
+            let body = Body::new(node, graph("body")?, compile, [0, 0])?;
+            Ok(Kernel::with_outputs(body.collected.len().min(count), move |cx, inputs| {
+                body.map(cx, inputs, own)
             }))
         }
         _ => unsupported!("at all"),
@@ -72,6 +72,7 @@ struct Body {
     states: usize,
     /// The type and shape that the model gives each collected value, for when there is no pass.
     collected: Vec<(Type, Shape)>,
+    has_inner_loop: bool,
 }
 
 impl Body {
@@ -103,7 +104,39 @@ impl Body {
                     extents.into_iter().map(|extent| extent.unwrap_or(0).max(0) as usize).collect(),
                 )
             });
-        Ok(Self { program: compile(graph)?, states, collected: collected.collect() })
+        Ok(Self {
+            program: compile(graph)?,
+            states,
+            collected: collected.collect(),
+            has_inner_loop: has_loop(graph),
+        })
+    }
+
+    /// Calls `pass` with each number below `count`, until it returns `false`.
+    fn for_each_pass(
+        &self,
+        cx: Context<'_>,
+        count: usize,
+        mut pass: impl FnMut(usize) -> anyhow::Result<bool> + Send,
+    ) -> anyhow::Result<()> {
+        let mut numbers = 0..count;
+        let mut next =
+            || numbers.next().map_or(Ok(false), |it| cx.check_cancelled().and_then(|()| pass(it)));
+        // Many short passes share a time slice. One that has a loop of its own may be of any length.
+        if self.has_inner_loop {
+            while next()? {}
+            return Ok(());
+        }
+        let mut passes = |slice: TimeSlice| {
+            while next()? {
+                if slice.is_over() {
+                    return Ok(true);
+                }
+            }
+            anyhow::Ok(false)
+        };
+        while cx.time_slice(&mut passes)? {}
+        Ok(())
     }
 
     fn repeat(
@@ -121,18 +154,16 @@ impl Body {
             inputs.values(own..inputs.len())?,
             lists(cx, self.collected.len())?,
         );
-        for pass in 0..passes {
+        self.for_each_pass(cx, passes.try_into().unwrap_or(0), |pass| {
             if goes_on.to_int()? == 0 {
-                break;
+                return Ok(false);
             }
-            cx.check_cancelled()?;
-            let first = [Array::from_slice(cx, &[], &[pass])?, goes_on].map(Value::Tensor);
-            states = self
-                .program
-                .run(cx, first.into_iter().chain(states).chain(outer.iter().cloned()))?;
+            let first = [Array::from_slice(cx, &[], &[pass as i64])?, goes_on.clone()];
+            let inputs = first.map(Value::Tensor).into_iter().chain(std::mem::take(&mut states));
+            states = self.program.run(cx, inputs.chain(outer.iter().cloned()))?;
             goes_on = states.remove(0).into_array()?;
-            collect(&mut collected, states.drain(self.states..))?;
-        }
+            collect(cx, &mut collected, states.drain(self.states..)).map(|()| true)
+        })?;
         self.finish(cx, states, &collected, &Directions::default())
     }
 
@@ -159,15 +190,34 @@ impl Body {
             scanned.iter().all(|x| x.shape()[0] == passes),
             "the inputs that it scans differ in length"
         );
-        for pass in 0..passes {
-            cx.check_cancelled()?;
+        self.for_each_pass(cx, passes, |pass| {
             let slices = scanned.iter().map(|x| Value::Tensor(x.at(0, pass)));
-            states = self
-                .program
-                .run(cx, states.into_iter().chain(slices).chain(outer.iter().cloned()))?;
-            collect(&mut collected, states.drain(self.states..))?;
-        }
+            let inputs = std::mem::take(&mut states).into_iter().chain(slices);
+            states = self.program.run(cx, inputs.chain(outer.iter().cloned()))?;
+            collect(cx, &mut collected, states.drain(self.states..)).map(|()| true)
+        })?;
         self.finish(cx, states, &collected, writing)
+    }
+
+    /// Runs on the items at each position of the sequences among its inputs.
+    fn map(&self, cx: Context<'_>, mut inputs: Inputs<'_>, own: usize) -> anyhow::Result<Outputs> {
+        let (values, mut results) =
+            (inputs.values(0..inputs.len())?, lists(cx, self.collected.len())?);
+        let Some(Value::Sequence(first)) = values.first() else {
+            anyhow::bail!("its first input is not a sequence")
+        };
+        self.for_each_pass(cx, first.items().len(), |at| {
+            let arguments = values.iter().enumerate().map(|(index, value)| match value {
+                Value::Sequence(list) if index < own => {
+                    list.items().get(at).cloned().map(Value::Tensor)
+                }
+                whole => Some(whole.clone()),
+            });
+            let arguments =
+                arguments.collect::<Option<Vec<_>>>().context("its sequences differ in length")?;
+            collect(cx, &mut results, self.program.run(cx, arguments)?).map(|()| true)
+        })?;
+        Ok(results.into_iter().map(Value::from).collect())
     }
 
     /// The last states, and then the values of all passes along a new axis.
@@ -182,7 +232,7 @@ impl Body {
         for (index, (values, (ty, shape))) in collected.iter().zip(&self.collected).enumerate() {
             let stacked = match values.items() {
                 [] => Array::new(cx, *ty, &[&[0], &shape[..]].concat())?,
-                values => stack(cx, values, 0)?,
+                values => cx.threads.run(|| stack(cx, values, 0))?,
             };
             let axis = writing.axis(index, &stacked)?;
             outputs.push(writing.oriented(index, stacked).moved(0, axis).into());
@@ -209,36 +259,21 @@ impl Directions {
     }
 }
 
-/// Runs `body` on the items at each position of the sequences among its inputs.
-fn map(
-    cx: Context<'_>,
-    body: &Program,
-    mut inputs: Inputs<'_>,
-    own: usize,
-) -> anyhow::Result<Outputs> {
-    let (values, mut results) = (inputs.values(0..inputs.len())?, lists(cx, body.outputs.len())?);
-    let Some(Value::Sequence(first)) = values.first() else {
-        anyhow::bail!("its first input is not a sequence")
-    };
-    for at in 0..first.items().len() {
-        cx.check_cancelled()?;
-        let arguments = values.iter().enumerate().map(|(index, value)| match value {
-            Value::Sequence(list) if index < own => {
-                list.items().get(at).cloned().map(Value::Tensor)
-            }
-            whole => Some(whole.clone()),
-        });
-        let arguments =
-            arguments.collect::<Option<Vec<_>>>().context("its sequences differ in length")?;
-        collect(&mut results, body.run(cx, arguments)?)?;
-    }
-    Ok(results.into_iter().map(Value::from).collect())
+fn has_loop(graph: &Graph) -> bool {
+    graph.operators.iter().any(|operator| {
+        operator.subgraphs().any(|inner| operator.standard() != "If" || has_loop(inner))
+    })
 }
 
 fn lists(cx: Context<'_>, count: usize) -> anyhow::Result<Vec<Sequence>> {
     (0..count).map(|_| Sequence::new(cx)).collect()
 }
 
-fn collect(lists: &mut [Sequence], values: impl IntoIterator<Item = Value>) -> anyhow::Result<()> {
-    lists.iter_mut().zip(values).try_for_each(|(list, value)| list.push(value.into_array()?))
+fn collect(
+    cx: Context<'_>,
+    lists: &mut [Sequence],
+    values: impl IntoIterator<Item = Value>,
+) -> anyhow::Result<()> {
+    let mut pairs = lists.iter_mut().zip(values);
+    pairs.try_for_each(|(list, value)| list.push(value.into_array()?.compacted(cx)?))
 }

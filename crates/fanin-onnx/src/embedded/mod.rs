@@ -98,8 +98,9 @@ impl Device for Embedded {
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
         let model = for_load(program, context).await?;
-        let shared = self.shared.get_or_init(|| Arc::new(Shared::new(context.threads()))).clone();
-        let budget = context.memory().clone();
+        let (threads, budget) = (context.threads(), context.memory().clone());
+        let share = || Arc::new(Shared::new(threads, self.slots.unwrap_or(threads), &budget));
+        let shared = self.shared.get_or_init(share).clone();
         kernel::load(model, context, move |model| Session::load(model, shared, &budget)).await
     }
 }

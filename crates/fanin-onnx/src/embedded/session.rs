@@ -24,11 +24,17 @@ pub(super) struct Shared {
     threads: Arc<ThreadPool>,
     /// The buffers that ended calls have left for later ones. There are no more sets than slots.
     spares: Mutex<Vec<Spares>>,
+    /// The size of one set. Idle buffers are outside the budget, so together they get a sixteenth of it.
+    most_spare_bytes: u64,
 }
 
 impl Shared {
-    pub(super) fn new(threads: usize) -> Self {
-        Self { threads: Arc::new(ThreadPool::with_num_threads(threads)), spares: Mutex::default() }
+    pub(super) fn new(threads: usize, slots: usize, budget: &MemoryBudget) -> Self {
+        Self {
+            threads: Arc::new(ThreadPool::with_num_threads(threads)),
+            spares: Mutex::default(),
+            most_spare_bytes: budget.limit() / 16 / slots as u64,
+        }
     }
 }
 
@@ -50,14 +56,19 @@ impl Session {
         let program = loop {
             let arena = Arena::new(budget.hold(needed)?, Spares::default());
             let compiler = Compiler {
-                cx: Context { arena: &arena, threads, is_cancelled: &|| false },
+                cx: Context {
+                    arena: &arena,
+                    threads,
+                    is_cancelled: &|| false,
+                    seeded_draws: &0.into(),
+                },
                 reads_weights: true,
             };
             match threads.run(|| compiler.graph(proto.main(), &inputs, &facts, &Scope::default())) {
                 // The budget then either has that much after all, or says how much it lacks.
                 Err(error) if let Some(&Shortage(bytes)) = error.downcast_ref() => needed = bytes,
                 compiled => {
-                    arena.take_spares();
+                    arena.take_spares(0);
                     break compiled?;
                 }
             }
@@ -87,21 +98,19 @@ impl Session {
     }
 
     fn attempt(&self, call: &Call, reservation: MemoryReservation) -> anyhow::Result<Reply> {
-        let Shared { threads, spares } = &*self.shared;
+        let Shared { threads, spares, most_spare_bytes } = &*self.shared;
         let arena = Arena::new(reservation, spares.lock().pop().unwrap_or_default());
-        let cx = Context { arena: &arena, threads, is_cancelled: &|| call.is_cancelled() };
-        let reply = threads.run(|| {
-            let inputs = (0..self.program.input_count)
-                .map(|index| Ok(Value::Tensor(Array::from_tensor(cx, call.input(index)?)?)));
-            let outputs = self.program.run(cx, inputs.collect::<anyhow::Result<Vec<_>>>()?)?;
+        let (is_cancelled, seeded_draws) = (&|| call.is_cancelled(), &0.into());
+        let cx = Context { arena: &arena, threads, is_cancelled, seeded_draws };
+        let input = |index| Ok(Value::Tensor(Array::from_tensor(cx, call.input(index)?)?));
+        let inputs =
+            || (0..self.program.input_count).map(input).collect::<anyhow::Result<Vec<_>>>();
+        let reply = self.program.run_between(cx, inputs, |outputs| {
             let tensors = outputs.into_iter().map(|output| output.into_array()?.into_tensor(cx));
-            Ok(tensors
-                .collect::<anyhow::Result<Vec<_>>>()?
-                .into_iter()
-                .map(|(tensor, _charge)| tensor)
-                .collect())
+            let tensors = tensors.collect::<anyhow::Result<Vec<_>>>()?;
+            Ok(tensors.into_iter().map(|(tensor, charge)| charge.follow(tensor)).collect())
         });
-        spares.lock().push(arena.take_spares());
+        spares.lock().push(arena.take_spares(*most_spare_bytes));
         reply
     }
 }

@@ -24,7 +24,12 @@ impl Support for Embedded {
             graph.operators.iter().flat_map(Operator::reads).chain(returned).collect();
         let (arena, threads) = (Arena::default(), Arc::new(ThreadPool::with_num_threads(1)));
         let compiler = Compiler {
-            cx: Context { arena: &arena, threads: &threads, is_cancelled: &|| false },
+            cx: Context {
+                arena: &arena,
+                threads: &threads,
+                is_cancelled: &|| false,
+                seeded_draws: &0.into(),
+            },
             reads_weights: false,
         };
         let refusal = |operator: &Operator| {

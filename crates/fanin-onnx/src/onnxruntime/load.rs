@@ -9,6 +9,8 @@ use super::allocator::Metered;
 use super::library::Library;
 use super::meter::Meter;
 use super::{Ort, precise};
+use crate::analysis::{Facts, FreshNames, for_each_operator};
+use crate::proto::Operator;
 use crate::{Model, hints, proto, signature};
 
 pub(super) fn load(
@@ -37,6 +39,11 @@ fn commit(
     signature::forget_placeholders(proto.main_mut());
     hints::forget(proto.main_mut());
     hints::forget_names(proto.main_mut());
+    fill_empty_loops(&mut proto);
+    // What it folds is outside the meter. Left to each call, it is counted.
+    if has_large_computed_constants(&proto) {
+        builder = builder.with_disabled_optimizers("ConstantFolding").map_err(plain)?;
+    }
     // External weights stay apart, as they may be more than one message can hold. They are read
     // here so that fanin's rule for their place holds, and so that a part reads only its own.
     for (number, weight) in proto.main_mut().weights.iter_mut().enumerate() {
@@ -52,6 +59,34 @@ fn commit(
     drop(proto);
     let meter = Meter::new(budget, library.blocks.clone());
     Metered::load(builder, &bytes, meter, library.own_environment())
+}
+
+/// ONNX Runtime looks whether it should stop before each operator, so a loop without any never does.
+fn fill_empty_loops(model: &mut proto::Model) {
+    let mut names = FreshNames::new(model.main());
+    for_each_operator(model, &mut |operator| {
+        for body in operator.subgraphs_mut().filter(|body| body.operators.is_empty()) {
+            let Some(output) = body.outputs.first_mut() else { continue };
+            let copy = names.like("copy");
+            body.operators.push(Operator::new("Identity", &[&output.name], &copy));
+            output.name = copy;
+        }
+    });
+}
+
+/// Whether operators such as `ConstantOfShape` or `Expand` make constants that far outgrow what they read.
+fn has_large_computed_constants(model: &proto::Model) -> bool {
+    const LARGE: f64 = (16 << 20) as f64;
+    let facts = Facts::of(model);
+    let growth = |operator: &Operator| {
+        let constants = operator.results().filter(|name| facts.get(name).is_constant);
+        let made: f64 = constants.map(|name| facts.bytes(name)).sum();
+        let read: f64 = operator.reads().iter().map(|name| facts.bytes(name)).sum();
+        // Widening a weight makes it up to eight times as large.
+        (made - 8.0 * read).max(0.0)
+    };
+    let computing = model.main().operators.iter().filter(|it| it.standard() != "Constant");
+    computing.map(growth).sum::<f64>() > LARGE
 }
 
 pub(super) fn configure(

@@ -10,12 +10,17 @@ use parking_lot::Mutex;
 use super::blocks::{Block, BlockPool};
 use super::stop::Stop;
 
+/// What ONNX Runtime keeps for each tensor beside its elements, where no allocator sees it.
+const OVERHEAD: u64 = 512;
+/// How many of the largest small allocations a stopped call may get, while its operator ends.
+const OVERDRAFTS: u64 = 4;
+
 /// A session serves one call at a time, so whatever it allocates meanwhile, on any thread, is that call's.
 pub(super) struct Meter {
     pool: Arc<BlockPool>,
     /// The share of the budget's headroom that idle blocks may have.
     most_idle: u64,
-    /// An allocation up to this size is never refused: see [`Meter::allocate`].
+    /// An allocation up to this size may pass the budget: see [`Meter::allocate`].
     overdraft: u64,
     state: Mutex<State>,
 }
@@ -33,6 +38,7 @@ struct Running {
     stop: Arc<Stop>,
     /// What the session had before the call: its weights.
     at_start: u64,
+    blocks_at_start: usize,
     /// The most that the call needed when the budget said no.
     lacked: Option<u64>,
 }
@@ -64,8 +70,9 @@ impl Meter {
         call: impl FnOnce() -> T,
     ) -> (T, Usage) {
         let mut state = self.state.lock();
-        let at_start = state.bytes;
-        state.call = Some(Running { reserved, stop: stop.clone(), at_start, lacked: None });
+        let (at_start, blocks_at_start) = (state.bytes, state.blocks.len());
+        state.call =
+            Some(Running { reserved, stop: stop.clone(), at_start, blocks_at_start, lacked: None });
         drop(state);
 
         let result = call();
@@ -80,14 +87,16 @@ impl Meter {
     ///
     /// A call that passes the budget is stopped after its operator. If the allocation is small it gets
     /// it all the same, because kernels take scratch space inside parallel loops, where ONNX Runtime
-    /// cannot recover from a failure. So does any in a program that cannot unwind.
+    /// cannot recover from a failure. That ends once the call is an eighth of the budget over. A program
+    /// that cannot unwind gets every allocation.
     pub(super) fn allocate(&self, bytes: usize) -> Option<*mut c_void> {
         let mut state = self.state.lock();
         let size = Block::size_for(bytes).unwrap_or(usize::MAX);
         let total = state.bytes.saturating_add(size as u64);
+        let blocks = state.blocks.len();
         if let Some(call) = &mut state.call
-            && !call.cover(total)
-            && size as u64 > self.overdraft
+            && let Err(excess) = call.cover(total, blocks)
+            && (size as u64 > self.overdraft || excess > OVERDRAFTS * self.overdraft)
             && cfg!(panic = "unwind")
         {
             return None;
@@ -110,14 +119,17 @@ impl Meter {
 }
 
 impl Running {
-    /// Reserves enough for the session to have `total` bytes, or stops the call.
-    fn cover(&mut self, total: u64) -> bool {
-        let needed = total.saturating_sub(self.at_start);
-        let is_covered = self.reserved.try_grow(needed.saturating_sub(self.reserved.bytes()));
-        if !is_covered {
-            self.lacked = self.lacked.max(Some(needed));
-            self.stop.interrupt();
+    /// Reserves enough for the session to have `total` bytes in so many `blocks`. Otherwise it stops the call, and
+    /// says how many bytes are missing.
+    fn cover(&mut self, total: u64, blocks: usize) -> Result<(), u64> {
+        let overhead = OVERHEAD * blocks.saturating_sub(self.blocks_at_start) as u64;
+        let needed = total.saturating_sub(self.at_start).saturating_add(overhead);
+        let missing = needed.saturating_sub(self.reserved.bytes());
+        if self.reserved.try_grow(missing) {
+            return Ok(());
         }
-        is_covered
+        self.lacked = self.lacked.max(Some(needed));
+        self.stop.interrupt();
+        Err(missing)
     }
 }

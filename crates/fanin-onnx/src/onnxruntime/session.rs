@@ -22,11 +22,13 @@ use super::{Ort, load, values};
 use crate::Model;
 
 /// How the operators that look something up say that an index, such as a token id, is out of range.
-const INDEX_ERRORS: [&str; 4] = [
+const INDEX_ERRORS: [&str; 6] = [
     "indices element out of data bounds",
     "input index out of range",
     "Out of range value in index tensor",
     "invalid index found",
+    "invalid indice found",
+    "position_ids value",
 ];
 
 /// How it says that the system has no memory, or that a tensor is larger than any that it will make.
@@ -180,7 +182,10 @@ fn conclude(
     let for_copying = usage.reserved.bytes().saturating_mul(2);
     match outputs.reply(call, &computed).map_err(Error::from) {
         Ok(reply) => Ok(Attempt::Replied(reply)),
-        Err(error) if error.kind() == ErrorKind::OutOfMemory && for_copying > given => {
+        Err(error)
+            if matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Overloaded)
+                && for_copying > given =>
+        {
             Ok(Attempt::Lacked(for_copying))
         }
         Err(error) => Err(error.into()),

@@ -160,3 +160,61 @@ async fn a_loaded_model_holds_what_its_weights_take_in_memory() {
     let error = load_within_limit(halves(2100)).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory, "{error}");
 }
+
+#[tokio::test]
+async fn a_large_output_counts_until_it_is_dropped() {
+    let model = ModelBuilder::new().input("x", Spec::i64().dim(1));
+    let model = model.operator("ConstantOfShape", ["x"], "y").output("y", Spec::f32());
+    let (executor, plan) = load_within_limit(model).await.unwrap();
+    let loaded = executor.memory().used();
+    let output = apply(&plan, [1_i64 << 20]).await.unwrap();
+    assert!(executor.memory().used() >= loaded + (4 << 20));
+    drop(output);
+    assert_eq!(executor.memory().used(), loaded);
+}
+
+/// A loop of `x` passes that collects what `body` calls `seen`.
+fn collecting(body: ModelBuilder, seen: Spec) -> ModelBuilder {
+    let body = body.input("pass", Spec::i64()).input("go", Spec::bool()).input("last", Spec::i64());
+    let body = body.output("go", Spec::bool()).output("pass", Spec::i64());
+    let model = ModelBuilder::new().input("x", Spec::i64()).output("y", seen.clone());
+    let model = model.operator("Loop", ["x", "", "x"], "end").and_output("y");
+    model.subgraph("body", body.output("seen", seen))
+}
+
+#[tokio::test]
+async fn a_loop_that_collects_parts_of_large_values_keeps_only_the_parts() {
+    let body = ModelBuilder::new().int_weight("wide", [1 << 17], &vec![0; 1 << 17]);
+    let body = body.operator("Add", ["wide", "pass"], "large");
+    let body = body.operator("Gather", ["large", "pass"], "seen");
+    let (_executor, plan) = load_within_limit(collecting(body, Spec::i64())).await.unwrap();
+    let expected: Vec<i64> = (0..50).collect();
+    assert_eq!(apply(&plan, Tensor::scalar(50_i64)).await.unwrap(), expected.into());
+}
+
+#[tokio::test]
+async fn a_seed_gives_new_numbers_in_each_pass_and_the_same_in_each_call() {
+    let body = ModelBuilder::new().operator("RandomUniform", [], "seen");
+    let plan = load(collecting(body.ints("shape", &[1]).float("seed", 7.0), Spec::f32())).await;
+    let draws = apply(&plan, Tensor::scalar(2_i64)).await.unwrap();
+    assert_ne!(draws.as_slice::<f32>().unwrap()[0], draws.as_slice::<f32>().unwrap()[1]);
+    assert_eq!(apply(&plan, Tensor::scalar(2_i64)).await.unwrap(), draws);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_endless_call_holds_up_no_other_on_the_threads_that_they_share() {
+    let start = ModelBuilder::new().input("x", Spec::f32().shape([256, 256]));
+    let products = (0..8).fold(start.operator("Identity", ["x"], "0"), |model, step| {
+        model.operator("MatMul", [&step.to_string(), "x"], &(step + 1).to_string())
+    });
+    let (_folder, products) = read(&products.operator("Relu", ["8"], "y").output("y", Spec::f32()));
+    let (executor, endless) = load_within_limit(counting(false)).await.unwrap();
+    let products = executor.load(&products.graph("onnx").unwrap()).await.unwrap();
+    let zeros = floats([256, 256], &vec![0.0; 1 << 16]);
+    for _ in 0..20 {
+        let short = products.run(Request::new().input("x", zeros.clone()));
+        let _until_the_short_one_ends =
+            endless.run(Request::new().input("x", Tensor::scalar(i64::MAX)));
+        assert_eq!(short.await.unwrap().tensor("y").unwrap(), &zeros);
+    }
+}

@@ -288,3 +288,29 @@ async fn whatever_is_refused_names_the_operator_and_the_way_out() {
         );
     }
 }
+
+#[tokio::test]
+async fn erf_keeps_its_precision_near_zero() {
+    let plan = load(unary("Erf", Spec::f32(), Spec::f32())).await;
+    let y = apply(&plan, [1e-7_f32, -1e-5, 0.1, 0.5]).await.unwrap();
+    let expected = [1.128_379_2e-7_f32, -1.128_379_2e-5, 0.112_462_92, 0.520_499_9];
+    for (got, expected) in y.as_slice::<f32>().unwrap().iter().zip(expected) {
+        assert!((got / expected - 1.0).abs() < 1e-5, "{got} is not {expected}");
+    }
+}
+
+#[tokio::test]
+async fn an_old_opset_has_its_own_meaning_and_an_unknown_one_is_refused() {
+    let model = ModelBuilder::new().opset(6).weight("slopes", [2], &[2.0, 3.0]);
+    let model = model.operator("PRelu", ["x", "slopes"], "y");
+    assert_gives(
+        model,
+        floats([1, 2, 2], &[-1.0; 4]),
+        floats([1, 2, 2], &[-2.0, -2.0, -3.0, -3.0]),
+    )
+    .await;
+
+    let future = unary("Relu", Spec::f32(), Spec::f32()).opset(99);
+    let error = load_on(embedded(), &future).await.unwrap_err().to_string();
+    assert!(error.contains("in opset 99") && error.contains("--device ort"), "{error}");
+}

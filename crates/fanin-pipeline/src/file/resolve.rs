@@ -25,8 +25,9 @@ pub(super) struct Resolver<'a> {
     values: HashMap<Origin, Value>,
 }
 
+/// Without its hints, which must refuse no wiring and no run.
 fn spec(port: &Port) -> Spec {
-    port.ty().spec().cloned().unwrap_or_default()
+    port.checked_ty().spec().cloned().unwrap_or_default()
 }
 
 /// The port that a node's input is for: the one of its name, or else the one at its position.

@@ -131,7 +131,7 @@ fn describe<'a>(partition: &'a Partition, engines: &[(&str, Engine)]) -> anyhow:
         devices,
         inputs: inputs
             .iter()
-            .filter_map(|port| Some((port.name(), port.ty().spec()?.into())))
+            .filter_map(|port| Some((port.name(), port.checked_ty().spec()?.into())))
             .collect(),
         nodes,
         outputs: wire(whole.signature().outputs(), &values),

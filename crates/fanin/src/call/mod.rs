@@ -157,7 +157,7 @@ impl Call {
     /// against the [memory budget](Call::memory) until the tensor is dropped.
     ///
     /// # Errors
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the budget or the system has no room for it.
+    /// As [`MemoryBudget::hold_buffer`] if the budget or the system has no room for it.
     /// Also if the size overflows, or the caller's buffer is of another type or too small.
     pub fn alloc_output(
         &self,
@@ -174,7 +174,7 @@ impl Call {
     /// supplies some.
     ///
     /// # Errors
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the budget or the system has no room for it.
+    /// As [`MemoryBudget::hold_buffer`] if the budget or the system has no room for it.
     /// Also if the size overflows.
     pub fn alloc_input(
         &self,

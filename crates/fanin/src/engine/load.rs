@@ -21,13 +21,11 @@ use crate::admission::{Bounds, Lane, Pass};
 use crate::device::Desk;
 use crate::executor::Shared;
 use crate::graph::{Names, NodeId, Origin, ValueId};
+use crate::memory::SMALLEST_COUNTED;
 use crate::metrics::Meters;
 use crate::{
     DType, Error, Graph, Kernel, Port, Result, Signature, TensorError, TensorMut, with_element,
 };
-
-/// Smaller buffers are left to the budget's headroom, which spares most calls a shared counter.
-const SMALLEST_COUNTED: u64 = 1 << 20;
 
 /// Indices into the executor's devices.
 pub(super) type Devices = SmallVec<[usize; 2]>;
@@ -127,7 +125,7 @@ impl Loaded {
         let Some(bytes @ SMALLEST_COUNTED..) = bytes else {
             return Ok(self.zeros(value, dtype, shape)?);
         };
-        let held = self.executor.memory.hold_tensor(bytes)?;
+        let held = self.executor.memory.hold_buffer(bytes)?;
         let mut buffer = self.zeros(value, dtype, shape)?;
         buffer.attach(held);
         Ok(buffer)

@@ -125,7 +125,9 @@ impl Lease {
 #[cold]
 fn no_buffer(side: &str, index: usize, cause: &Error) -> Error {
     match cause.kind() {
-        ErrorKind::OutOfMemory => error!(OutOfMemory, "{side} {index}: {cause}"),
+        kind @ (ErrorKind::OutOfMemory | ErrorKind::Overloaded) => {
+            Error::new(kind, format!("{side} {index}: {cause}"))
+        }
         _ => error!(KernelFailed, "{side} {index}: {cause}"),
     }
 }

@@ -7,7 +7,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::ledger::Ledger;
 use crate::error::error;
-use crate::{Error, Result};
+use crate::{Error, Result, Tensor};
+
+/// Smaller buffers are left to the budget's headroom, which spares most calls a shared counter.
+pub(crate) const SMALLEST_COUNTED: u64 = 1 << 20;
 
 const WAY_OUT: &str = "raise the limit with `ExecutorBuilder::memory`, `--memory-limit` or a \
                        pipeline file's `memory_limit`";
@@ -80,7 +83,8 @@ impl MemoryBudget {
     ///
     /// # Errors
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), with the figures, if `bytes` are more than the
-    /// limit less what is [held](Self::hold).
+    /// limit less what is [held](Self::hold). If they are few, and buffers have taken nearly all the
+    /// rest, the kind is [`Overloaded`](crate::ErrorKind::Overloaded).
     ///
     /// # Cancel safety
     /// Dropping the future leaves the queue, with nothing reserved.
@@ -103,26 +107,51 @@ impl MemoryBudget {
     /// # Errors
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), with the figures, if they are not free now.
     pub fn hold(&self, bytes: u64) -> Result<MemoryReservation> {
-        let mut reservation = self.reservation(Term::Lasting);
+        let mut reservation = self.reservation(Term::Program);
         if reservation.try_grow(bytes) { Ok(reservation) } else { Err(self.refuse_holder(bytes)) }
     }
 
-    /// Holds the bytes of a tensor, which cannot wait for them. So that an ordinary one is not refused
-    /// while a large call has the budget, tensors may overdraw it by a little.
-    pub(crate) fn hold_tensor(&self, bytes: u64) -> Result<MemoryReservation> {
-        if !self.ledger.try_take_lasting(bytes, self.limit() / 32) {
-            return Err(self.refuse_holder(bytes));
+    /// Holds the `bytes` of a buffer that outlasts its call, such as an output or an encoded answer.
+    ///
+    /// It cannot wait. So that an ordinary buffer is not refused while a large call has the budget,
+    /// buffers may overdraw it by a thirty-second.
+    ///
+    /// # Errors
+    /// [`Overloaded`](crate::ErrorKind::Overloaded) if other requests have the bytes for now, and
+    /// otherwise [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
+    pub fn hold_buffer(&self, bytes: u64) -> Result<MemoryReservation> {
+        let mut reservation = self.reservation(Term::Buffer);
+        if reservation.try_grow(bytes) {
+            return Ok(reservation);
         }
-        self.held.fetch_add(bytes, Relaxed);
-        Ok(MemoryReservation { budget: self.clone(), bytes, term: Term::Lasting })
+        Err(self.refuse_for_now(bytes).unwrap_or_else(|| self.refuse_holder(bytes)))
     }
 
     fn reservation(&self, term: Term) -> MemoryReservation {
         MemoryReservation { budget: self.clone(), bytes: 0, term }
     }
 
+    /// An error that is worth a retry, if other requests are what keeps `bytes` from fitting.
+    ///
+    /// Nothing says whose a buffer is. They are taken to be other requests' if they leave no room for
+    /// a quarter of what programs leave.
+    #[cold]
+    fn refuse_for_now(&self, bytes: u64) -> Option<Error> {
+        let room = self.ledger.for_calls().max(self.ledger.for_requests() / 4);
+        let (needed, limit) = (Bytes(bytes), Bytes(self.limit()));
+        (bytes <= room).then(|| {
+            error!(
+                Overloaded,
+                "other requests have the memory: it needs {needed} of the limit of {limit}"
+            )
+        })
+    }
+
     #[cold]
     fn refuse_call(&self, bytes: u64) -> Error {
+        if let Some(error) = self.refuse_for_now(bytes) {
+            return error;
+        }
         let (left, limit) = (Bytes(self.ledger.for_calls()), Bytes(self.limit()));
         error!(
             OutOfMemory,
@@ -166,7 +195,8 @@ pub struct MemoryReservation {
 #[derive(Clone, Copy, Debug)]
 enum Term {
     Call { opened: u64 },
-    Lasting,
+    Buffer,
+    Program,
 }
 
 impl MemoryReservation {
@@ -182,15 +212,49 @@ impl MemoryReservation {
     #[must_use]
     pub fn try_grow(&mut self, bytes: u64) -> bool {
         let MemoryBudget { ledger, held } = &self.budget;
-        match self.term {
-            Term::Call { opened } if ledger.try_take(bytes, opened) => {}
-            Term::Lasting if ledger.try_take_lasting(bytes, 0) => {
-                _ = held.fetch_add(bytes, Relaxed)
+        let has_grown = match self.term {
+            Term::Call { opened } => ledger.try_take(bytes, opened),
+            Term::Buffer => ledger.try_take_lasting(bytes, ledger.limit / 32),
+            Term::Program => ledger.try_take_lasting(bytes, 0),
+        };
+        if has_grown {
+            self.bytes += bytes;
+            if let Term::Program = self.term {
+                held.fetch_add(bytes, Relaxed);
+                ledger.programs.fetch_add(bytes, Relaxed);
             }
-            _ => return false,
         }
-        self.bytes += bytes;
-        true
+        has_grown
+    }
+
+    /// As [`MemoryReservation::try_grow`], for a call that cannot wait or start again.
+    ///
+    /// # Errors
+    /// [`Overloaded`](crate::ErrorKind::Overloaded) if other requests have the bytes for now, and
+    /// otherwise [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
+    pub fn grow(&mut self, bytes: u64) -> Result<()> {
+        match self.try_grow(bytes) {
+            true => Ok(()),
+            false => Err(self.budget.refuse_call(self.bytes.saturating_add(bytes))),
+        }
+    }
+
+    /// Gives up the `bytes` that a call has reserved for its `output`. From 1 MiB they stay in the
+    /// budget, as a [buffer](MemoryBudget::hold_buffer), until the tensor is dropped.
+    pub fn pass_to(&mut self, output: Tensor, bytes: u64) -> Tensor {
+        let bytes = bytes.min(self.bytes);
+        let is_counted = bytes >= SMALLEST_COUNTED && matches!(self.term, Term::Call { .. });
+        let mut output = match output.try_into_mut() {
+            Ok(output) if is_counted => output,
+            uncounted => {
+                self.shrink(bytes);
+                return uncounted.map_or_else(|shared| shared, |own| own.freeze());
+            }
+        };
+        self.bytes -= bytes;
+        self.budget.ledger.make_lasting(bytes);
+        output.attach(Self { budget: self.budget.clone(), bytes, term: Term::Buffer });
+        output.freeze()
     }
 
     /// Gives back `bytes`, or all that it has if that is less.
@@ -200,8 +264,10 @@ impl MemoryReservation {
         match self.term {
             _ if bytes == 0 => {}
             Term::Call { .. } => ledger.give_back(bytes),
-            Term::Lasting => {
+            Term::Buffer => ledger.give_back_lasting(bytes),
+            Term::Program => {
                 held.fetch_sub(bytes, Relaxed);
+                ledger.programs.fetch_sub(bytes, Relaxed);
                 ledger.give_back_lasting(bytes);
             }
         }

@@ -17,6 +17,8 @@ pub(super) struct Ledger {
     used: AtomicU64,
     /// Bytes that do not come back when a call ends, so that it is no use to wait for them.
     lasting: AtomicU64,
+    /// The part of `lasting` that loaded programs hold. It only words errors.
+    pub(super) programs: AtomicU64,
     epoch: Epoch,
     /// Held by the waiter at the front. Tokio's mutex is fair, and needs no runtime.
     front: Mutex<()>,
@@ -44,8 +46,8 @@ impl Drop for AtFront<'_> {
 
 impl Ledger {
     pub(super) fn new(limit: u64) -> Self {
-        let (used, lasting, epoch, front, changed) = Default::default();
-        Self { limit, used, lasting, epoch, front, changed }
+        let (used, lasting, programs, epoch, front, changed) = Default::default();
+        Self { limit, used, lasting, programs, epoch, front, changed }
     }
 
     pub(super) fn used(&self) -> u64 {
@@ -59,6 +61,11 @@ impl Ledger {
     /// The most that one call can get, however long it waits.
     pub(super) fn for_calls(&self) -> u64 {
         self.limit.saturating_sub(self.lasting())
+    }
+
+    /// What loaded programs leave for calls and buffers.
+    pub(super) fn for_requests(&self) -> u64 {
+        self.limit.saturating_sub(self.programs.load(SeqCst))
     }
 
     pub(super) fn epoch(&self) -> u64 {
@@ -89,11 +96,16 @@ impl Ledger {
         let ceiling = self.limit.saturating_add(overdraft);
         let fits = bytes == 0 || (bytes <= self.for_calls() && self.add(bytes, ceiling));
         if fits {
-            self.lasting.fetch_add(bytes, SeqCst);
-            // What the waiter wants may have become impossible.
-            self.wake_front();
+            self.make_lasting(bytes);
         }
         fits
+    }
+
+    /// For `bytes` that are in use already.
+    pub(super) fn make_lasting(&self, bytes: u64) {
+        self.lasting.fetch_add(bytes, SeqCst);
+        // What the waiter wants may have become impossible.
+        self.wake_front();
     }
 
     pub(super) fn give_back(&self, bytes: u64) {

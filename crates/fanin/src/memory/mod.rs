@@ -4,5 +4,6 @@ mod budget;
 mod ledger;
 mod process;
 
+pub(crate) use budget::SMALLEST_COUNTED;
 pub use budget::{MemoryBudget, MemoryReservation};
 pub(crate) use process::default_limit;

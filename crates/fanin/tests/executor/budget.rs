@@ -180,3 +180,21 @@ fn executors_can_share_a_budget() {
     let _weights = first.hold(60).unwrap();
     assert_eq!((second.memory().limit(), second.memory().used()), (100, 60));
 }
+
+#[tokio::test]
+async fn a_buffer_that_only_other_requests_keep_out_is_worth_a_retry() {
+    const MIB: u64 = 1 << 20;
+    let executor = Executor::builder().memory(64 * MIB).build().unwrap();
+    let budget = executor.memory();
+    let refusal = |bytes| budget.hold_buffer(bytes).unwrap_err().kind();
+
+    let mut call = budget.reserve(60 * MIB).await.unwrap();
+    assert_eq!([40 * MIB, 65 * MIB].map(refusal), [ErrorKind::Overloaded, ErrorKind::OutOfMemory]);
+
+    // An output stays in the budget after its call.
+    let output = call.pass_to(vec![0_u8; 16].into(), 60 * MIB);
+    drop(call);
+    assert_eq!([8 * MIB, 40 * MIB].map(refusal), [ErrorKind::Overloaded, ErrorKind::OutOfMemory]);
+    drop(output);
+    assert_eq!(budget.used(), 0);
+}

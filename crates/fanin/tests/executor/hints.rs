@@ -165,11 +165,24 @@ async fn an_output_traced_with_one_row_is_batched_unless_it_really_has_one() {
     let hint = Spec::f32().dim(1).dim(Dim::Free);
     let traced = Function::hinted(hint.clone(), Tensor::clone);
     let plan = traced.load(&batched(Batching::new(2))).await;
+    traced.serve(&plan, &[[1, 2]]).await;
     assert_eq!(traced.serve(&plan, &[[1, 2], [1, 2]]).await, [[2, 2]]);
 
     let flattens = Function::hinted(hint, |x| x.reshape([1, x.len()]).unwrap());
     for shapes in [&[[1, 2], [1, 2]][..], &[[5, 2]]] {
         flattens.serve(&flattens.load(&batched(Batching::new(2))).await, shapes).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_axis_that_equals_the_rows_by_chance_is_not_divided() {
+    let two_states = Function::hinted(Spec::f32().shape(["layers", "batch", "length"]), |x| {
+        let elements = x.as_slice::<f32>().unwrap();
+        let both = elements.iter().copied().chain(elements.iter().map(|it| -it));
+        Tensor::new([2, x.shape()[0], x.shape()[1]], both.collect()).unwrap()
+    });
+    for shapes in [&[[1, 3], [1, 3]][..], &[[4, 3]]] {
+        two_states.serve(&two_states.load(&batched(Batching::new(2))).await, shapes).await;
     }
 }
 

@@ -190,10 +190,15 @@ def group_query_attention(case: Case) -> None:
     ]
     operands: list[Array | None] = [*parts] if case.chance(0.7) else [np.concatenate(parts, -1), None, None]
     has_cache = sizes.past or case.chance()
+    # A cache may have room to spare, and in a step of one token each text may have its own length.
+    capacity = sizes.past + (case.pick(0, 0, 3) if sizes.past else 0)
     operands += [
-        case.normal(dtype, (batch, shared_heads, sizes.past, width)) if has_cache else None for _ in range(2)
+        case.normal(dtype, (batch, shared_heads, capacity, width)) if has_cache else None for _ in range(2)
     ]
-    operands += [np.full(batch, sizes.total - 1, I32), np.array(sizes.total, I32)]
+    last = np.full(batch, sizes.total - 1, I32)
+    if sizes.past and sizes.queries == 1 and case.chance():
+        last[1:] = case.integers(I32, (batch - 1,), 0, sizes.past)
+    operands += [last, np.full(case.pick((), (1,)), sizes.total, I32)]
     if case.chance():
         attributes |= {"do_rotary": 1, **case.some(rotary_interleaved=(0, 1))}
         operands += rotations(case, dtype, (sizes.total + 2, case.pick(8, width // 2)))

@@ -44,12 +44,14 @@ pub(super) fn write(
     wishes: &Wishes,
     held: &Held,
 ) -> Result<Response, Refusal> {
-    let (mut outputs, mut blobs) = (Vec::new(), Vec::new());
+    let (mut outputs, mut blobs, mut most_bytes) = (Vec::new(), Vec::new(), 0_usize);
     for (name, tensor) in &answer.outputs {
         let contents = if wishes.is_binary(name) {
             let blob = blobs.push_mut(to_raw(tensor).map_err(Refusal::internal)?);
+            most_bytes = most_bytes.saturating_add(blob.len());
             Contents::Parameters { binary_data_size: blob.len() }
         } else {
+            most_bytes = most_bytes.saturating_add(longest_json(tensor));
             Contents::Data(tensor)
         };
         outputs.push(Output {
@@ -61,14 +63,35 @@ pub(super) fn write(
     }
     let body =
         Body { model_name, model_version: &answer.version, id: wishes.id.as_deref(), outputs };
-    let mut body = serde_json::to_vec(&body).map_err(Refusal::invalid)?;
-    if blobs.is_empty() {
-        return Ok(([(header::CONTENT_TYPE, "application/json")], held.charge(body.into()))
-            .into_response());
+    let mut memory = answer.hold(most_bytes)?;
+    // With room for the names and shapes, so that it does not grow by doubling.
+    let mut bytes = Vec::with_capacity(most_bytes + 256 * (1 + body.outputs.len()));
+    serde_json::to_writer(&mut bytes, &body).map_err(Refusal::invalid)?;
+    let json_length = bytes.len().to_string();
+    blobs.iter().for_each(|blob| bytes.extend_from_slice(blob));
+    if let Some(memory) = &mut memory {
+        bytes.shrink_to_fit();
+        memory.shrink(most_bytes.saturating_sub(bytes.len()) as u64);
     }
-    let json_length = body.len().to_string();
-    blobs.iter().for_each(|blob| body.extend_from_slice(blob));
-    Ok(([(JSON_LENGTH, json_length)], held.charge(body.into())).into_response())
+    let bytes = held.charge(bytes.into(), memory);
+    Ok(match blobs.is_empty() {
+        true => ([(header::CONTENT_TYPE, "application/json")], bytes).into_response(),
+        false => ([(JSON_LENGTH, json_length)], bytes).into_response(),
+    })
+}
+
+/// The most bytes that the elements take as JSON.
+fn longest_json(tensor: &Tensor) -> usize {
+    let each = match tensor.dtype() {
+        DType::Bytes => {
+            let strings = tensor.as_slice::<Vec<u8>>().into_iter().flatten();
+            return strings.map(|string| r"\u0000".len() * string.len() + r#""","#.len()).sum();
+        }
+        DType::Bool | DType::I8 | DType::U8 => "false,".len(),
+        DType::F64 | DType::I64 | DType::U64 => "-2.2250738585072014e-308,".len(),
+        _ => "-0.0000117549435,".len(),
+    };
+    tensor.len().saturating_mul(each)
 }
 
 fn flat<S: Serializer>(tensor: &Tensor, to: S) -> Result<S::Ok, S::Error> {

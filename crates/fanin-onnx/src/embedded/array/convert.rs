@@ -62,6 +62,18 @@ impl Array {
         }
     }
 
+    /// A copy, if it is a small view of a large buffer that it would otherwise keep alive.
+    pub(crate) fn compacted(self, cx: Context<'_>) -> anyhow::Result<Self> {
+        let whole = self.buffer::<u8>().0.len();
+        if whole <= (4 * self.len() * self.ty().size()).max(1024) {
+            return Ok(self);
+        }
+        let (ty, words) = (self.ty(), self.into_words());
+        let copy =
+            || with_word!(ty, W => map::<W, W>(cx, &words, &|from, to| to.copy_from_slice(from)));
+        Ok(cx.threads.run(copy)?.typed(ty))
+    }
+
     /// Its elements, in its own buffer if nothing else uses that.
     pub(crate) fn into_vec<T: Stored>(self, cx: Context<'_>) -> anyhow::Result<(Vec<T>, Charge)> {
         let len = self.len();

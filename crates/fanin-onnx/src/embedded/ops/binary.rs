@@ -23,6 +23,11 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
         "Div" => of(Arithmetic::Div),
         "Mod" if node.flag("fmod", false) => of(Arithmetic::Remainder),
         "Mod" => of(Arithmetic::Modulo),
+        // Its slopes were then those of the channels, and not broadcast from the last axis.
+        "PRelu" if node.opset() < 7 => Kernel::binary(|cx, x, slopes| {
+            let slopes = slopes.with_trailing_axes(x.rank().saturating_sub(1));
+            fold(cx, Arithmetic::PRelu, vec![x, slopes])
+        }),
         "PRelu" => of(Arithmetic::PRelu),
         "Pow" => Kernel::binary(power),
         "Max" => of_all(Arithmetic::Max),

@@ -7,7 +7,7 @@ use rten_tensor::{NdTensorView, TensorView};
 
 use super::binary::add_optional;
 use super::delegate::{by_rten, view};
-use super::matmul::matmul;
+use super::matmul::{PIECE, in_pieces, matmul};
 use super::node::Node;
 use super::unary::{Function, clip_to, function};
 use super::window::{AutoPad, Span, Window, patches, sizes};
@@ -99,9 +99,11 @@ impl Conv {
             && spans.len() <= 2
             && !(x.is_empty() || w.is_empty() || shape.contains(&0))
         {
+            let positions = shape[2..].iter().product();
             // Its offsets of the patches, and a packed copy of the weights.
-            let scratch = 2 * shape[0] * shape[2..].iter().product::<usize>() + 2 * w.len();
-            return through_rten(cx, [x, w], bias, &shape, scratch, |pool, x, w, bias| {
+            let scratch = 2 * shape[0] * positions + 2 * w.len();
+            let sizes = Sizes { result: &shape, positions, scratch };
+            return through_rten(cx, [x, w], bias, sizes, |pool, x, w, bias| {
                 let (padding, strides, dilations) = for_rten(&spans);
                 Ok(ops::conv(pool, x, w, bias, padding, self.groups, &strides, &dilations)?)
             });
@@ -175,8 +177,10 @@ impl Transposed {
             return add_optional(cx, Array::full(cx, x.ty(), &shape, 0.0)?, bias);
         }
         // What each position of one image gives to each element of its window.
-        let scratch = (w.len() / w.shape()[0]).saturating_mul(x.shape()[2..].iter().product());
-        through_rten(cx, [x, w], bias, &shape, scratch, |pool, x, w, bias| {
+        let positions = x.shape()[2..].iter().product();
+        let scratch = (w.len() / w.shape()[0]).saturating_mul(positions);
+        let sizes = Sizes { result: &shape, positions, scratch };
+        through_rten(cx, [x, w], bias, sizes, |pool, x, w, bias| {
             let (padding, strides, dilations) = for_rten(&spans);
             Ok(ops::conv_transpose(
                 pool,
@@ -203,32 +207,43 @@ fn for_rten(spans: &[Span]) -> (Padding, Shape, Shape) {
     )
 }
 
-/// Lets rten write a result of `shape` to the arena's memory, and counts the `scratch` floats that it allocates itself.
+struct Sizes<'a> {
+    result: &'a [usize],
+    /// How often each weight is used for one image.
+    positions: usize,
+    /// How many floats rten allocates for itself.
+    scratch: usize,
+}
+
+/// Lets rten write its result to the arena's memory. A large batch goes in pieces, so that it can be cancelled.
 fn through_rten(
     cx: Context<'_>,
     [x, w]: [Array; 2],
     bias: Option<Array>,
-    shape: &[usize],
-    scratch: usize,
-    compute: impl FnOnce(
+    Sizes { result, positions, scratch }: Sizes<'_>,
+    compute: impl Fn(
         &BufferPool,
         TensorView<'_>,
         TensorView<'_>,
         Option<NdTensorView<'_, f32, 1>>,
     ) -> anyhow::Result<rten_tensor::Tensor>,
 ) -> anyhow::Result<Array> {
-    let (ty, pool) = (x.ty(), BufferPool::new());
-    let (memory, mut charge) = Array::new(cx, ty, shape)?.into_vec::<f32>(cx)?;
-    charge.grow((scratch as u64).saturating_mul(size_of::<f32>() as u64))?;
-    pool.add(memory);
-    let (x, w, bias) =
-        (x.contiguous(cx)?, w.contiguous(cx)?, bias.map(|bias| bias.contiguous(cx)).transpose()?);
+    let (w, bias) = (w.contiguous(cx)?, bias.map(|bias| bias.contiguous(cx)).transpose()?);
     let bias = bias
         .as_ref()
         .map(|bias| anyhow::Ok(NdTensorView::from_data(bias.dims()?, bias.elements()?)))
         .transpose()?;
-    let (x, w) = (view(&x)?, view(&w)?);
-    let y = by_rten(|| compute(&pool, x, w, bias))?;
-    drop(charge);
-    Ok(Array::from_vec(cx, shape, y.into_data())?.typed(ty))
+    let images = (PIECE / w.len().max(1) / positions).max(rayon::current_num_threads());
+    in_pieces(cx, x, images, |x| {
+        let (ty, pool, mut shape) = (x.ty(), BufferPool::new(), Shape::from(result));
+        shape[0] = x.shape()[0];
+        let (memory, mut charge) = Array::new(cx, ty, &shape)?.into_vec::<f32>(cx)?;
+        charge.grow((scratch as u64).saturating_mul(size_of::<f32>() as u64))?;
+        pool.add(memory);
+        let x = x.contiguous(cx)?;
+        let (x, w) = (view(&x)?, view(&w)?);
+        let y = by_rten(|| compute(&pool, x, w, bias))?;
+        drop(charge);
+        Ok(Array::from_vec(cx, &shape, y.into_data())?.typed(ty))
+    })
 }

@@ -1,63 +1,63 @@
 //! The operators that are left to rten whole, each with a bound on the memory that it takes.
 
+use anyhow::Context as _;
+
 use super::delegate::Delegate;
+use super::gather::resolve_indices;
 use super::node::Node;
 use crate::embedded::array::Array;
-use crate::embedded::error::unsupported;
-use crate::embedded::value::{Kernel, outputs};
-
-/// An operator's inputs, for working out sizes. They are floats so that no product overflows.
-struct Sizes<'a>(&'a [Option<Array>]);
-
-impl Sizes<'_> {
-    fn get(&self, index: usize) -> Option<&Array> {
-        self.0.get(index)?.as_ref()
-    }
-
-    fn len(&self, index: usize) -> f64 {
-        self.get(index).map_or(0.0, |x| x.len() as f64)
-    }
-
-    fn total(&self) -> f64 {
-        (0..self.0.len()).map(|index| self.len(index)).sum()
-    }
-
-    /// The extent of an axis that may count from the end.
-    fn extent(&self, index: usize, axis: i64) -> f64 {
-        self.get(index).and_then(|x| Some(x.shape()[x.axis(axis).ok()?] as f64)).unwrap_or(0.0)
-    }
-
-    /// Copies of the inputs, the result twice, and on each thread the scores of one head.
-    fn of_attention(&self) -> f64 {
-        let (queries, past) = (self.extent(0, -2), self.extent(3, -2));
-        let scores = rayon::current_num_threads() as f64 * queries * (queries + past);
-        3.0 * self.total() + 2.0 * self.len(0) + scores
-    }
-}
+use crate::embedded::context::Context;
+use crate::embedded::error::{invalid_input, unsupported};
+use crate::embedded::value::Kernel;
 
 pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel>> {
-    let (most_outputs, bound): (usize, fn(Sizes<'_>) -> f64) = match kind {
-        "com.microsoft.GroupQueryAttention" => {
-            // rten would load these, and fail on every call.
-            (11..node.operator.inputs.len())
-                .try_for_each(|index| node.refuse_input(index, node.operator.input(index)))?;
-            node.require_default("smooth_softmax", 0)?;
-            (3, |sizes| sizes.of_attention())
-        }
-        "RotaryEmbedding" | "com.microsoft.RotaryEmbedding" => (1, |sizes| 4.0 * sizes.len(0)),
+    Ok(Some(match kind {
+        "RotaryEmbedding" => rotary_embedding(node, 3, 1)?,
+        "com.microsoft.RotaryEmbedding" => rotary_embedding(node, 1, 2)?,
         "GridSample" => {
             if node.input_rank(0).is_some_and(|rank| rank != 4) {
                 unsupported!("over other than two axes");
             }
-            (1, |sizes| sizes.len(1) * sizes.extent(0, 1))
+            delegate(node, |_, inputs| {
+                let channels = input(inputs, 0)?.shape().get(1).copied().unwrap_or(0);
+                Ok(input(inputs, 1)?.len() as f64 * channels as f64)
+            })?
         }
         _ => return Ok(None),
-    };
+    }))
+}
+
+/// `prepare` checks the inputs, and returns how many floats rten may allocate for them.
+fn delegate(
+    node: &Node<'_>,
+    prepare: impl Fn(Context<'_>, &[Option<Array>]) -> anyhow::Result<f64> + Send + Sync + 'static,
+) -> anyhow::Result<Kernel> {
     node.require_f32(0)?;
-    let count = (0..most_outputs).rfind(|&output| node.wants(output)).map_or(1, |last| last + 1);
-    let delegate = Delegate::load(node, count, &[], &[])?;
-    Ok(Some(Kernel::with_outputs(count, move |cx, mut inputs| {
+    let delegate = Delegate::load(node, 1, &[], &[])?;
+    Ok(Kernel::new(move |cx, mut inputs| {
         let inputs = inputs.all_optional()?;
-        Ok(outputs(delegate.run(cx, &inputs, bound(Sizes(&inputs)))?))
-    })))
+        Ok(delegate.run(cx, &inputs, prepare(cx, &inputs)?)?.remove(0))
+    }))
+}
+
+fn input(inputs: &[Option<Array>], index: usize) -> anyhow::Result<&Array> {
+    inputs.get(index).and_then(Option::as_ref).with_context(|| format!("input {index} is missing"))
+}
+
+/// The input at `positions` picks rows of the one at `table`.
+fn rotary_embedding(node: &Node<'_>, positions: usize, table: usize) -> anyhow::Result<Kernel> {
+    delegate(node, move |cx, inputs| {
+        let x = input(inputs, 0)?;
+        if let Ok(positions) = input(inputs, positions) {
+            let [rows, _] = input(inputs, table)?.dims()?;
+            resolve_indices(cx, positions.clone(), rows)?;
+            // A lone number is the position of the first token.
+            if let (&[1], &[.., tokens, _]) = (positions.shape(), x.shape())
+                && positions.to_int()? + tokens as i64 > rows as i64
+            {
+                return Err(invalid_input(format!("its tokens go past its {rows} positions")));
+            }
+        }
+        Ok(4.0 * x.len() as f64)
+    })
 }

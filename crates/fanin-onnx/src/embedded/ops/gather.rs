@@ -68,7 +68,11 @@ pub(super) fn resolve_index(index: i64, extent: usize) -> anyhow::Result<usize> 
 }
 
 /// Contiguous `i64`s from zero up to `extent`.
-fn resolve_indices(cx: Context<'_>, indices: Array, extent: usize) -> anyhow::Result<Array> {
+pub(super) fn resolve_indices(
+    cx: Context<'_>,
+    indices: Array,
+    extent: usize,
+) -> anyhow::Result<Array> {
     let mut indices = indices.converted_to(cx, Type::I64)?.writable(cx)?;
     for index in indices.elements_mut::<i64>()? {
         *index = resolve_index(*index, extent)? as i64;

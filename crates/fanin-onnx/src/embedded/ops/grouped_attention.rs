@@ -40,21 +40,21 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
     Ok(Some(Kernel::with_outputs(4, move |cx, inputs| layer.apply(cx, inputs))))
 }
 
-struct Layer {
+pub(super) struct Layer {
     /// Of the queries, and of the keys and values.
-    heads: [usize; 2],
-    scale: Option<f32>,
+    pub(super) heads: [usize; 2],
+    pub(super) scale: Option<f32>,
     /// Scores are squashed to lie within this.
-    cap: Option<f64>,
+    pub(super) cap: Option<f64>,
     /// How far before and after its own position a query sees.
-    window: [Option<i64>; 2],
+    pub(super) window: [Option<i64>; 2],
     /// Which scores are the fourth output: the scaled ones, the capped ones, the masked ones, or their softmax.
-    shown_stage: Option<usize>,
+    pub(super) shown_stage: Option<usize>,
 }
 
 impl Layer {
     /// After the result come all the keys, all the values, and the scores.
-    fn apply(&self, cx: Context<'_>, mut inputs: Inputs<'_>) -> anyhow::Result<Outputs> {
+    pub(super) fn apply(&self, cx: Context<'_>, mut inputs: Inputs<'_>) -> anyhow::Result<Outputs> {
         let queries = inputs.array(0)?;
         let (ty, is_joined) = (queries.ty(), queries.rank() == 3);
         let by_head = |x: Array, heads| if is_joined { split_heads(x, heads) } else { Ok(x) };

@@ -82,6 +82,9 @@ pub(super) fn concat(cx: Context<'_>, parts: &[Array], axis: i64) -> anyhow::Res
     // An empty part may be of any shape, as an empty cache often is.
     let model = parts.iter().find(|part| !part.is_empty()).unwrap_or(first);
     let (axis, mut shape, mut extent) = (model.axis(axis)?, Shape::from(model.shape()), 0_usize);
+    if parts.len() == 1 {
+        return Ok(first.clone());
+    }
     for part in parts {
         check_same_type(first, part)?;
         let mut others = part.shape().iter().zip(&shape).enumerate();

@@ -8,6 +8,7 @@ use rten_gemm::{BiasVector, GemmExecutor, GemmInputA, GemmInputB, GemmOptions, P
 use rten_tensor::{Layout, Matrix};
 
 use super::binary::{add_optional, check_same_type, scaled};
+use super::join::concat;
 use super::matrices::Matrices;
 use super::node::Node;
 use super::unary::function;
@@ -18,7 +19,7 @@ use crate::embedded::error::unsupported;
 use crate::embedded::value::{Inputs, Kernel};
 
 /// A longer product is done in pieces of about this many multiplications, so that it can be cancelled.
-const PIECE: usize = 1 << 32;
+pub(super) const PIECE: usize = 1 << 32;
 /// The widest panel that a kernel packs a matrix in.
 pub(super) const PANEL: usize = 32;
 
@@ -238,6 +239,24 @@ impl Factor<'_> {
 /// How many rows of a product of this size make a piece.
 pub(super) fn rows_per_piece(depth: usize, columns: usize) -> usize {
     (PIECE / depth / columns).max(64)
+}
+
+/// Applies `compute` to `rows` of the first axis of `x` at a time, so that it can be cancelled in between.
+pub(super) fn in_pieces(
+    cx: Context<'_>,
+    x: Array,
+    rows: usize,
+    compute: impl Fn(Array) -> anyhow::Result<Array>,
+) -> anyhow::Result<Array> {
+    let all = x.shape()[0];
+    if all <= rows {
+        return compute(x);
+    }
+    let piece = |first| {
+        cx.check_cancelled()?;
+        compute(x.clone().narrowed(0, first, rows.min(all - first)))
+    };
+    concat(cx, &(0..all).step_by(rows).map(piece).collect::<anyhow::Result<Vec<_>>>()?, 0)
 }
 
 fn multiply(

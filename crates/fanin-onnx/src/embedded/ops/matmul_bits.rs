@@ -4,7 +4,7 @@ use anyhow::ensure;
 
 use super::binary::{add, add_optional, mul, sub};
 use super::delegate::Delegate;
-use super::matmul::matmul;
+use super::matmul::{in_pieces, matmul, rows_per_piece};
 use super::node::Node;
 use super::reduce::sum;
 use crate::embedded::array::{Array, Shape, Type};
@@ -50,8 +50,11 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
         };
 
         let y = if let Some(delegate) = delegate.as_ref().filter(|_| rows > 0) {
-            let given = [a.clone(), weights, steps.clone()].map(Some);
-            let y = delegate.run(cx, &given, rows as f64 * columns as f64)?.remove(0);
+            let y = in_pieces(cx, a.clone(), rows_per_piece(depth, columns), |a| {
+                let floats = a.shape()[0] as f64 * columns as f64;
+                let given = [a, weights.clone(), steps.clone()].map(Some);
+                Ok(delegate.run(cx, &given, floats)?.remove(0))
+            })?;
             match zeros {
                 // Another zero point moves all the weights of its block alike.
                 Some(zeros) => {

@@ -5,6 +5,7 @@
 
 mod attention;
 mod binary;
+mod cached_attention;
 mod conv;
 mod conv_int;
 mod delegate;
@@ -70,6 +71,7 @@ const FAMILIES: &[Family] = &[
     embedding::build,
     multi_head::build,
     grouped_attention::build,
+    cached_attention::build,
     mixers::build,
     packing::build,
     matmul_bits::build,

@@ -34,10 +34,8 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
                 norm.apply(cx, x, &axes, inputs.optional(1)?, inputs.optional(2)?)
             })
         }
-        "com.microsoft.SkipLayerNormalization" => skip_layer(node, norm_of(true, 1e-12))?,
-        "com.microsoft.SkipSimplifiedLayerNormalization" => {
-            skip_layer(node, norm_of(false, 1e-12))?
-        }
+        "com.microsoft.SkipLayerNormalization" => skip_layer(node, norm_of(true, 1e-12)),
+        "com.microsoft.SkipSimplifiedLayerNormalization" => skip_layer(node, norm_of(false, 1e-12)),
         "InstanceNormalization" | "GroupNormalization" => {
             let norm = norm_of(true, 1e-5);
             let groups =
@@ -192,10 +190,10 @@ fn layer(node: &Node<'_>, norm: Norm) -> Kernel {
 }
 
 /// Normalises the sum of its first two inputs and a bias. The fourth output is that sum.
-fn skip_layer(node: &Node<'_>, norm: Norm) -> anyhow::Result<Kernel> {
+fn skip_layer(node: &Node<'_>, norm: Norm) -> Kernel {
     let wants_more = (1..4).any(|output| node.wants(output));
     let wants_statistics = node.wants(1) || node.wants(2);
-    Ok(Kernel::with_outputs(4, move |cx, mut inputs| {
+    Kernel::with_outputs(4, move |cx, mut inputs| {
         let (shift, bias) = if norm.is_centred {
             (inputs.optional(3)?, inputs.optional(4)?)
         } else {
@@ -212,7 +210,7 @@ fn skip_layer(node: &Node<'_>, norm: Norm) -> anyhow::Result<Kernel> {
         Ok(outputs(
             [norm.apply(cx, total, &axes, inputs.optional(2)?, shift)?].into_iter().chain(more),
         ))
-    }))
+    })
 }
 
 /// Normalises each group of channels. The scale and the bias have a number for each channel, or for each group.

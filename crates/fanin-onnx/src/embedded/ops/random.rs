@@ -1,6 +1,8 @@
-//! Operators that draw random numbers. One with a seed draws the same ones on every call.
+//! Operators that draw random numbers. One with a seed draws the same ones on every call, and new ones in each
+//! pass of a loop.
 
 use std::f64::consts::TAU;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context as _, ensure};
 use fastrand::Rng;
@@ -27,7 +29,13 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
     let seed = node
         .attribute("seed")
         .map(|seed| seed.float.map_or(seed.int.unwrap_or(0) as u64, |own| own.to_bits().into()));
-    let (rng, ty) = (move || seed.map_or_else(Rng::new, Rng::with_seed), node.ty("dtype")?);
+    let rng = move |cx: Context<'_>| match seed {
+        Some(seed) => {
+            Rng::with_seed(seed ^ Rng::with_seed(cx.seeded_draws.fetch_add(1, Relaxed)).u64(..))
+        }
+        None => Rng::new(),
+    };
+    let ty = node.ty("dtype")?;
     let or = |name, default| node.float(name).map_or(default, f64::from);
     Ok(Some(match kind {
         "RandomUniform" | "RandomUniformLike" | "RandomNormal" | "RandomNormalLike" => {
@@ -39,7 +47,7 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
                 };
             let shape = node.ints("shape").as_deref().map(extents).transpose()?;
             Kernel::new(move |cx, mut inputs| {
-                let (like, mut rng) = (inputs.optional(0)?, rng());
+                let (like, mut rng) = (inputs.optional(0)?, rng(cx));
                 let shape = like
                     .as_ref()
                     .map(Array::shape)
@@ -51,12 +59,12 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
         }
         "Bernoulli" => Kernel::unary(move |cx, chances| {
             let ty = ty.unwrap_or(chances.ty());
-            bernoulli(cx, chances, rng())?.cast(cx, ty)
+            bernoulli(cx, chances, rng(cx))?.cast(cx, ty)
         }),
         "Multinomial" => {
             let count = usize::try_from(node.int("sample_size").unwrap_or(1))?;
             Kernel::unary(move |cx, logits| {
-                multinomial(cx, logits, count, rng())?.cast(cx, ty.unwrap_or(Type::I32))
+                multinomial(cx, logits, count, rng(cx))?.cast(cx, ty.unwrap_or(Type::I32))
             })
         }
         "Dropout" => {
@@ -79,7 +87,7 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
                     return Err(invalid_input(format!("the ratio {ratio} is not from 0 up to 1")));
                 }
                 let kept =
-                    bernoulli(cx, Array::full(cx, Type::F64, x.shape(), 1.0 - ratio)?, rng())?;
+                    bernoulli(cx, Array::full(cx, Type::F64, x.shape(), 1.0 - ratio)?, rng(cx))?;
                 let factors = scaled(cx, kept.clone().cast(cx, x.ty())?, 1.0 / (1.0 - ratio))?;
                 Ok(outputs([mul(cx, x, factors)?, kept]))
             })

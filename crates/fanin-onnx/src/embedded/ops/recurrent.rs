@@ -52,6 +52,20 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
 }
 
 /// Those that have parameters take the next of each list.
+const ACTIVATIONS: [&str; 11] = [
+    "Affine",
+    "Elu",
+    "HardSigmoid",
+    "LeakyRelu",
+    "Relu",
+    "ScaledTanh",
+    "Sigmoid",
+    "Softplus",
+    "Softsign",
+    "Tanh",
+    "ThresholdedRelu",
+];
+
 fn activations(node: &Node<'_>, defaults: &[&str]) -> anyhow::Result<Vec<Function>> {
     let listed = node.attribute("activations").map_or(&[][..], |own| &own.strings);
     let listed: Vec<_> =
@@ -64,7 +78,10 @@ fn activations(node: &Node<'_>, defaults: &[&str]) -> anyhow::Result<Vec<Functio
     );
     let mut parameters = ["alpha", "beta"]
         .map(|name| node.floats(&format!("activation_{name}")).unwrap_or_default().into_iter());
-    let activation = |kind: &&str| match function(kind, &mut |name| {
+    // ONNX Runtime takes them in any case.
+    let spelled =
+        |kind: &str| ACTIVATIONS.into_iter().find(|known| known.eq_ignore_ascii_case(kind));
+    let activation = |kind: &&str| match function(spelled(kind).unwrap_or(kind), &mut |name| {
         parameters[usize::from(name != "alpha")].next()
     }) {
         Some(known) => Ok(known),

@@ -33,7 +33,7 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
                 Some(at) if at != len as i64 => resolve_index(at, len)?,
                 _ => len,
             };
-            sequence.insert(at, inputs.array(1)?).map(|()| sequence)
+            sequence.insert(at, inputs.array(1)?.compacted(cx)?).map(|()| sequence)
         }),
         "SequenceErase" => Kernel::new(|cx, mut inputs| {
             let (mut sequence, at) = (

@@ -146,7 +146,7 @@ pub(super) fn function(
         "Ceil" => on_floats!(|x| x.ceil()),
         "Cos" => on_floats!(|x| x.cos(), vecmath::Cos::new()),
         "Cosh" => on_floats!(|x| x.cosh()),
-        "Erf" => on_floats!(|x| libm::erf(x), vecmath::Erf {}),
+        "Erf" => on_floats!(@ |x| libm::erf(x), erf),
         "Exp" => on_floats!(|x| x.exp(), vecmath::Exp {}),
         "Expm1" => on_floats!(|x| x.exp_m1()),
         "Floor" => on_floats!(|x| x.floor()),
@@ -268,4 +268,18 @@ fn bit_cast(cx: Context<'_>, x: Array, to: Type) -> anyhow::Result<Array> {
         _ => bits,
     };
     Ok(result.typed(to))
+}
+
+/// rten's routine has an absolute error of about 1e-7, which is all of a tiny result. Near zero a series replaces it.
+fn erf(all: &mut [f32]) {
+    let mut given = [0.0; 256];
+    for chunk in all.chunks_mut(given.len()) {
+        given[..chunk.len()].copy_from_slice(chunk);
+        vecmath::Erf {}.map_mut(chunk);
+        for (y, x) in chunk.iter_mut().zip(given) {
+            let series =
+                x * std::f32::consts::FRAC_2_SQRT_PI * (1.0 - x * x * (1.0 / 3.0 - x * x / 10.0));
+            *y = if x.abs() < 0.125 { series } else { *y };
+        }
+    }
 }

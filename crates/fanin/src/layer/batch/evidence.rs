@@ -2,7 +2,7 @@
 //!
 //! Trimming by a wrong hint would cut real elements off, or leave padding in. One reply that fits proves
 //! little, as a fixed extent may happen to equal a padded one. Two that fit at different extents tell the
-//! axes that follow a dimension from those that do not.
+//! axes that follow a dimension from those that do not. The same holds for rows.
 
 use parking_lot::Mutex;
 
@@ -13,6 +13,8 @@ pub(super) struct Evidence {
     node: String,
     signature: Signature,
     state: Mutex<State>,
+    /// The numbers of rows that the outputs have followed.
+    rows: Mutex<Seen>,
 }
 
 enum State {
@@ -31,6 +33,13 @@ enum Seen {
     AtSeveral,
 }
 
+impl Seen {
+    fn add(&mut self, extent: usize) {
+        let is_new = *self != Self::Never && *self != Self::At(extent);
+        *self = if is_new { Self::AtSeveral } else { Self::At(extent) };
+    }
+}
+
 impl Evidence {
     /// `None` if no output is a hint.
     pub(super) fn new(node: &str, signature: &Signature, padded_dims: usize) -> Option<Self> {
@@ -38,11 +47,17 @@ impl Evidence {
             node: node.into(),
             signature: signature.clone(),
             state: State::Holding(vec![Seen::Never; padded_dims]).into(),
+            rows: Seen::Never.into(),
         })
     }
 
     pub(super) fn allows_batches(&self) -> bool {
         !matches!(*self.state.lock(), State::WrongRows)
+    }
+
+    /// Whether the outputs' first axes are known to be the rows, so that they may be divided or joined there.
+    pub(super) fn proves_rows(&self) -> bool {
+        self.allows_batches() && *self.rows.lock() == Seen::AtSeveral
     }
 
     /// Whether calls of these two forms may be padded to one.
@@ -75,6 +90,9 @@ impl Evidence {
         let is_as_hinted =
             shapes().zip(expected).all(|(got, expected)| got.is_none_or(|got| *got == **expected));
 
+        if has_rows {
+            self.rows.lock().add(form.rows);
+        }
         let (node, mut state) = (&self.node, self.state.lock());
         match &mut *state {
             State::WrongRows => {}
@@ -83,10 +101,7 @@ impl Evidence {
                 *state = State::WrongRows;
             }
             State::Holding(seen) if is_as_hinted => {
-                for (seen, &extent) in seen.iter_mut().zip(&form.extents) {
-                    let is_new = *seen != Seen::Never && *seen != Seen::At(extent);
-                    *seen = if is_new { Seen::AtSeveral } else { Seen::At(extent) };
-                }
+                seen.iter_mut().zip(&form.extents).for_each(|(seen, &extent)| seen.add(extent));
             }
             State::Holding(_) => {
                 tracing::warn!(

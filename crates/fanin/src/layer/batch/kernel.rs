@@ -50,6 +50,13 @@ impl Kernel for Batched {
             return self.submit(call, form).await;
         }
         let pieces = self.call_in_pieces(&call, &form).await;
+        // Pieces that were all of one size prove nothing.
+        if pieces.is_ok()
+            && options.max_rows > 1
+            && evidence.as_ref().is_some_and(|it| !it.proves_rows())
+        {
+            self.call_alone(layout.piece(&call, 0..1)?, &Form { rows: 1, ..form.clone() }).await?;
+        }
         if !follows_rows() {
             return self.inner.call(call).await;
         }
@@ -186,7 +193,7 @@ impl Batched {
                 return room.layout.check(reply, &form).map(Arc::from).map_err(Failure::Reply);
             };
             let is_as_hinted = evidence.weigh(&form, &expected, &reply);
-            let can_be_shared = is_as_hinted || (!is_padded && evidence.allows_batches());
+            let can_be_shared = evidence.proves_rows() && (is_as_hinted || !is_padded);
             if can_be_shared { Ok(reply.into_iter().collect()) } else { Err(Failure::WrongHint) }
         };
         outcome.boxed().shared()
