@@ -28,6 +28,7 @@ DEPARTURES = {
     "f64 goes through f32": "DFT STFT Shrink",
     "it overflows, or loses NaN": "LogSoftmax ReduceLogSumExp",
     "`is_causal` is ignored for one query with a past": "Attention",
+    "the score of a key that is padding is finite": "Attention",
     "negative axes escape `keep_aspect_ratio_policy`, and a size that stays is not resampled": "Resize",
     "`keepdims` drops the axis although a size above 1 is given": "SplitToSequence",
     "going backwards, the greatest `end` means the beginning": "Slice",

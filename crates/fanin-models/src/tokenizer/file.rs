@@ -71,7 +71,15 @@ impl TokenizerFile {
         plain.with_padding(None).with_post_processor(None::<PostProcessorWrapper>);
         plain.with_truncation(None).map_err(anyhow::Error::from_boxed)?;
         let seams = Seams::new(&plain, &steps);
-        Ok(Self { path: path.into(), plain, truncation, padding, post_processor, pad_token: None, seams })
+        Ok(Self {
+            path: path.into(),
+            plain,
+            truncation,
+            padding,
+            post_processor,
+            pad_token: None,
+            seams,
+        })
     }
 
     pub(super) fn id(&self, token: &str) -> Option<u32> {

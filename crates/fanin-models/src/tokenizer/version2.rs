@@ -12,50 +12,41 @@ const GPT2_WORDS: &str =
 
 pub(super) fn to_version1(text: &str) -> anyhow::Result<String> {
     let mut file = Value::Object(serde_json::from_str(text)?);
-    unwrap_regexes(&mut file["normalizer"]);
-    unwrap_regexes(&mut file["pre_tokenizer"]);
+    spell_out(&mut file["normalizer"]);
+    spell_out(&mut file["pre_tokenizer"]);
     let model = file["model"].as_object_mut().context("it has no model")?;
     let is_byte_level = model.remove("byte_level") == Some(true.into());
     if let Some(no_limit @ Value::Null) = model.get_mut("max_input_chars_per_word") {
         *no_limit = u32::MAX.into();
     }
     let steps = pre_tokenizers(&file, is_byte_level)?;
-    // A control token has an id, but is never read from text.
-    let added = file["added_tokens"].as_array().map_or(&[][..], Vec::as_slice);
-    let readable: Vec<_> = added.iter().filter(|token| token["control"] != true).collect();
-    let model = &file["model"];
-    let is_numbered_alike = added.iter().all(|token| token["control"] != true || has(model, token));
-    ensure!(is_numbered_alike, "it has control tokens beyond its vocabulary, which fanin cannot read");
     Ok(json!({
         "version": "1.0",
         "truncation": file["truncation"],
         "padding": file["padding"],
-        "added_tokens": readable,
+        "added_tokens": file["added_tokens"].as_array().cloned().unwrap_or_default(),
         "normalizer": file["normalizer"],
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
         "post_processor": post_processor(&file["post_processor"]),
-        "model": model,
+        "model": file["model"],
     })
     .to_string())
 }
 
-/// Whether the model's own vocabulary has the added `token`.
-fn has(model: &Value, token: &Value) -> bool {
-    let (content, vocabulary) = (&token["content"], &model["vocab"]);
-    match vocabulary.as_array() {
-        Some(scored) => scored.iter().any(|entry| entry[0] == *content),
-        None => content.as_str().is_some_and(|content| vocabulary.get(content).is_some()),
+/// In version 2.0 a regex comes with the name of its dialect, and a `Split` leaves its defaults out.
+fn spell_out(step: &mut Value) {
+    if let Some(split) =
+        step.as_object_mut().filter(|step| step.get("type") == Some(&"Split".into()))
+    {
+        split.entry("behavior").or_insert("Isolated".into());
+        split.entry("invert").or_insert(false.into());
     }
-}
-
-/// A regex now comes with the name of its dialect.
-fn unwrap_regexes(step: &mut Value) {
     if let Some(regex) = step.pointer_mut("/pattern/Regex") {
         *regex = regex.get("pattern").cloned().unwrap_or_default();
     }
     for key in ["normalizers", "pretokenizers"] {
         let inner = step.get_mut(key).and_then(Value::as_array_mut);
-        inner.into_iter().flatten().for_each(unwrap_regexes);
+        inner.into_iter().flatten().for_each(spell_out);
     }
 }
 
@@ -71,9 +62,7 @@ fn pre_tokenizers(file: &Value, is_byte_level: bool) -> anyhow::Result<Vec<Value
             step["pattern"] == pattern && step["behavior"] == behavior && step["invert"] != true
         })
     };
-    let byte_level = |add_prefix_space: bool, use_regex: bool| {
-        json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": false, "use_regex": use_regex})
-    };
+    let byte_level = |add_prefix_space: bool, use_regex: bool| json!({"type": "ByteLevel", "add_prefix_space": add_prefix_space, "trim_offsets": false, "use_regex": use_regex});
     let pieces = &file["piece_normalizer"];
     match pieces["type"].as_str() {
         None => {}
@@ -90,11 +79,13 @@ fn pre_tokenizers(file: &Value, is_byte_level: bool) -> anyhow::Result<Vec<Value
         Some("Metaspace") => {
             let (mark, prepend) = (&pieces["replacement"], &pieces["prepend"]);
             let splits = first_splits(json!({"String": mark}), "MergedWithNext");
-            let metaspace =
-                json!({"type": "Metaspace", "replacement": mark, "prepend_scheme": prepend, "split": splits});
+            let metaspace = json!({"type": "Metaspace", "replacement": mark, "prepend_scheme": prepend, "split": splits});
             steps.splice(..usize::from(splits), [metaspace]);
             if pieces["whitespace_match"] == "any_unicode" {
-                ensure!(splits && prepend == "always", "fanin cannot read its piece normalizer {pieces}");
+                ensure!(
+                    splits && prepend == "always",
+                    "fanin cannot read its piece normalizer {pieces}"
+                );
                 steps.insert(0, json!({"type": "WhitespaceSplit"}));
             }
         }
@@ -104,7 +95,7 @@ fn pre_tokenizers(file: &Value, is_byte_level: bool) -> anyhow::Result<Vec<Value
     Ok(steps)
 }
 
-/// A template now has its special tokens' ids in place, where it had names and a table.
+/// A template of version 2.0 has its special tokens' ids in place, and one of 1.0 has names and a table.
 fn post_processor(processor: &Value) -> Value {
     if processor.is_null() {
         return Value::Null;

@@ -40,9 +40,12 @@ fn a_metaspace_is_put_together_again() {
 
 #[test]
 fn a_byte_level_model_gets_bytes_and_its_prefix_space() {
+    const WORDS: &str =
+        r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+";
     for (pieces, ids) in [(Value::Null, [0, 2]), (json!({"type": "PrefixSpace"}), [2, 2])] {
         let tokenizer = tokenizer(json!({
             "piece_normalizer": pieces,
+            "pre_tokenizer": {"type": "Split", "pattern": {"Regex": {"pattern": WORDS, "syntax": "fancy_regex"}}},
             "model": {"type": "BPE", "byte_level": true, "vocab": {"a": 0, "Ġ": 1, "Ġa": 2}, "merges": [["Ġ", "a"]]},
         }));
         assert_eq!(tokenizer.encode("a a").unwrap().ids(), ids);

@@ -87,6 +87,7 @@ def attention(case: Case) -> None:
     shows_scores = not case.ort_may_depart and case.chance(0.15)
     if shows_scores:
         attributes |= case.some(qk_matmul_output_mode=(0, 1, 2, 3))
+        case.ort_may_depart = attributes.get("qk_matmul_output_mode") == 2
     wanted = [True, sizes.past > 0, sizes.past > 0, shows_scores]
     case.close(*case.nodes("Attention", wanted, *operands, **attributes), magnitude=MAGNITUDE)
 
