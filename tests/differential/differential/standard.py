@@ -26,6 +26,8 @@ DEPARTURES = {
     "`count_include_pad` counts what `ceil_mode` adds beyond the padding": "QLinearAveragePool",
     "i64 goes through f64": "Pow ReduceL1 ReduceL2 ReduceMean ReduceProd ReduceSum ReduceSumSquare",
     "f64 goes through f32": "DFT STFT Shrink",
+    "in opset 11, f16 has the default bounds of f32": "Clip",
+    "the mean of a row with an infinity is NaN": "LayerNormalization",
     "it overflows, or loses NaN": "LogSoftmax ReduceLogSumExp",
     "`is_causal` is ignored for one query with a past": "Attention",
     "the score of a key that is padding is finite": "Attention",

@@ -124,6 +124,12 @@ async fn nan_is_never_turned_into_a_number() {
 }
 
 #[tokio::test]
+async fn a_clip_without_bounds_stops_at_the_limits_of_its_own_type() {
+    use fanin::f16;
+    assert_gives(on_x("Clip"), [f16::NEG_INFINITY, f16::INFINITY], [f16::MIN, f16::MAX]).await;
+}
+
+#[tokio::test]
 async fn an_expansion_may_have_fewer_axes_than_its_input() {
     let model =
         ModelBuilder::new().weight("w", [1, 2, 1], &[1.0, 2.0]).operator("Expand", ["w", "x"], "y");

@@ -85,7 +85,13 @@ def clip(case: Case) -> None:
         return
     limits = case.wild(x.dtype, (2,), nan=False)
     low, high = case.usually(np.sort(limits), limits)
-    case.exact(case.node("Clip", x, case.maybe(np.array(low), 0.7), case.maybe(np.array(high), 0.7)))
+    least, most = case.maybe(np.array(low), 0.7), case.maybe(np.array(high), 0.7)
+    case.exact(case.node("Clip", x, least, most))
+    case.ort_may_depart = case.opset == 11 and x.dtype == F16
+    if case.ort_may_depart:
+        limit = np.finfo(np.float16).max
+        raised = np.maximum(x, -limit if least is None else least)
+        case.standard = lambda: [np.minimum(raised, limit if most is None else most)]
 
 
 @operators("Add Sub Mul", turns=2)

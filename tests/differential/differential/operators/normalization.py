@@ -42,6 +42,7 @@ def layer_normalization(case: Case) -> None:
     )
     wanted = [True, case.chance(0.15), case.chance(0.15)]
     y, mean, inverse = case.nodes(case.subject, wanted, x, scale, case.maybe(bias), **attributes)
+    case.ort_may_depart = wanted[1] and bool(np.isinf(x.astype(F64)).any())
     gain = amplification(x, tuple(range(axis, x.ndim)), attributes.get("epsilon", 1e-5))
     precision = stashed(x.dtype)
     case.close(y, magnitude=gain * peak(scale) + peak(bias), precision=precision)

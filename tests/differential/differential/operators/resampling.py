@@ -57,6 +57,19 @@ def hinges_on_rounding(transform: str, size: int, scale: float, count: int, regi
     return bool(is_close.any()) and any(factor * 64 % 1 for factor in factors)
 
 
+def resize_in_opset_10(x: Array, scales: list[float], counts: list[int], is_nearest: bool) -> Array:
+    """ONNX's evaluator has no such version. Place `i` reads place `i / scale`."""
+    y = x if is_nearest else x.astype(F64)
+    for axis, (scale, count) in enumerate(zip(scales, counts, strict=True)):
+        size, places = x.shape[axis], np.arange(count) / scale
+        if is_nearest:
+            y = np.take(y, np.minimum(np.ceil(places) if scale < 1 else places, size - 1).astype(int), axis)
+        else:
+            weights = np.stack([np.interp(places, np.arange(size), unit) for unit in np.eye(size)])
+            y = np.moveaxis(np.moveaxis(y, axis, -1) @ weights, -1, axis)
+    return y.astype(x.dtype)
+
+
 @operators("Resize", turns=8)
 def resize(case: Case) -> None:
     dtype, shape = case.dtype("T1" if case.opset >= 11 else "T"), image_shape(case)
@@ -95,18 +108,23 @@ def resize(case: Case) -> None:
             exact_counts = np.multiply(sizes, scales)
         counts = [int(count) for count in exact_counts]
         axes = zip(sizes, scales, counts, regions, strict=True)
+        stays = any(
+            count == size and (scale != 1 or transform == "tf_crop_and_resize")
+            for size, scale, count in zip(sizes, scales, counts, strict=True)
+        )
+        # ONNX Runtime departs where a size stays, and ONNX's evaluator lacks this transform.
+        if stays and transform == "tf_half_pixel_for_nn":
+            continue
         if min(counts) > 0 and not (is_nearest and any(hinges_on_rounding(transform, *it) for it in axes)):
             break
 
-    stays = any(
-        count == size and (scale != 1 or transform == "tf_crop_and_resize")
-        for size, scale, count in zip(sizes, scales, counts, strict=True)
-    )
     case.ort_may_depart = stays or ("keep_aspect_ratio_policy" in attributes and min(attributes["axes"]) < 0)
     # ONNX's evaluator multiplies even for `nearest`, so it cannot vouch for infinities or long integers.
     x = case.wild(dtype, shape) if is_nearest and not case.ort_may_depart else case.plain(dtype, shape)
     if case.opset < 11:
         y = case.node("Resize", x, f32(scales), **attributes)
+        if stays:
+            case.standard = lambda: [resize_in_opset_10(x, scales, counts, is_nearest)]
     else:
         unused = f32([]) if case.opset < 13 else None
         region = regions.T.ravel() if transform == "tf_crop_and_resize" else unused

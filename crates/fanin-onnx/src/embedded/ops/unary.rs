@@ -69,7 +69,8 @@ pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel
         "GeGLU" => gated(gelu(approximates()?)),
         "SwiGLU" => gated(swish(node.float("alpha").unwrap_or(1.0))),
         "Clip" => {
-            let attributes = [node.float("min"), node.float("max")];
+            let attributes = [("min", f32::MIN), ("max", f32::MAX)]
+                .map(|(name, default)| node.float(name).or((node.opset() < 11).then_some(default)));
             Kernel::new(move |cx, mut inputs| {
                 let x = inputs.array(0)?;
                 let mut bound = |side: usize| match attributes[side] {
@@ -225,6 +226,16 @@ pub(super) fn clip_to(cx: Context<'_>, x: Array, bounds: [f32; 2]) -> anyhow::Re
 /// A bound that is left out is the type's least or greatest finite number. NaN stays NaN.
 fn clip(cx: Context<'_>, x: Array, [low, high]: [Option<Array>; 2]) -> anyhow::Result<Array> {
     let (ty, x) = (x.ty(), x.widened(cx)?);
+    let half_limit = match ty {
+        Type::F16 => Some(fanin::f16::MAX.to_f64()),
+        Type::BF16 => Some(fanin::bf16::MAX.to_f64()),
+        _ => None,
+    };
+    let or_limit = |given: Option<Array>, sign: f64| match (given, half_limit) {
+        (None, Some(limit)) => Array::scalar(cx, ty, sign * limit).map(Some),
+        (given, _) => Ok(given),
+    };
+    let (low, high) = (or_limit(low, -1.0)?, or_limit(high, 1.0)?);
     let clipped = with_number!(ty, T => {
         let bound = |given: Option<Array>, default: T| given.map_or(Ok(default), |own| own.widened(cx)?.item());
         let (low, high) = (bound(low, T::MIN)?, bound(high, T::MAX)?);
