@@ -11,7 +11,7 @@ use fanin::{Call, Error, ErrorKind, MemoryBudget, MemoryReservation, Port, Reply
 use futures::executor::block_on;
 use futures::future::{Either, select};
 use ort::AsPointer;
-use ort::session::{IoBinding, SessionInputValue, SessionOutputs};
+use ort::session::{IoBinding, SessionInputValue, SessionOutputs, SharedSessionInner};
 
 use super::allocator::Metered;
 use super::library::Library;
@@ -137,6 +137,7 @@ impl Session {
         let (session, given) = (&mut *session, reserved.bytes());
         if self.flushes_to_zero {
             let inputs = self.inputs(|index| Ok(values::copy(call.input(index)?)?.into()))?;
+            let _released = AwaitRelease::of(session);
             let (computed, usage) = meter
                 .measure(reserved, stop, || block_on(session.run_async(inputs, &stop.options)?));
             return conclude(call, computed, usage, given, outputs);
@@ -162,6 +163,29 @@ impl Session {
                 Ok((name, convert(index).map_err(|cause| anyhow!("input {name:?}: {cause}"))?))
             })
             .collect()
+    }
+}
+
+/// When dropped, waits until the thread of an asynchronous run has let go of the session, which it does just after it
+/// has answered. If that thread were the last to let go, it would join itself and free weights through an allocator
+/// that is gone.
+struct AwaitRelease {
+    session: Arc<SharedSessionInner>,
+    holders: usize,
+}
+
+impl AwaitRelease {
+    fn of(session: &ort::session::Session) -> Self {
+        let session = session.inner();
+        Self { holders: Arc::strong_count(&session), session }
+    }
+}
+
+impl Drop for AwaitRelease {
+    fn drop(&mut self) {
+        while Arc::strong_count(&self.session) > self.holders {
+            std::thread::yield_now();
+        }
     }
 }
 

@@ -110,6 +110,19 @@ async fn flushing_to_zero_is_each_devices_own_setting() {
 
 #[tokio::test]
 #[ignore = "needs ONNX Runtime"]
+async fn a_model_that_flushes_can_be_unloaded_as_soon_as_it_has_answered() {
+    let ((_folder, model), executor) = (read(&dense()), executor(device().flush_to_zero(true)));
+    let graph = model.graph("onnx").unwrap();
+    for _ in 0..300 {
+        let plan = executor.load(&graph).await.unwrap();
+        let y = apply(&plan, floats([1, 2], &[1.0, 0.0])).await.unwrap();
+        plan.unload().await;
+        assert_eq!(y, floats([1, 2], &[1.0, 2.0]));
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs ONNX Runtime"]
 async fn a_missing_provider_fails_the_load_even_where_the_cpu_may_help() {
     let by_hand = device().provider(ort::ep::CUDA::default());
     for cuda in [by_hand, device().cuda(0), device().cuda(0).allow_cpu_fallback(true)] {
