@@ -11,7 +11,7 @@ use crate::driver::{Driver, Native};
 use crate::gpu::Gpu;
 use crate::loaded::Loaded;
 use crate::memory::bytes_of;
-use crate::{CudaStats, GpuInfo};
+use crate::{CudaBuilder, CudaStats, GpuInfo};
 
 /// One GPU, as a [`Device`] and as a [`QueueFactory`](fanin::queue::QueueFactory). Clones are the same
 /// device.
@@ -22,38 +22,7 @@ use crate::{CudaStats, GpuInfo};
 #[derive(Clone)]
 pub struct Cuda(pub(crate) Arc<Gpu>);
 
-/// Options for a [`Cuda`].
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct CudaBuilder {
-    pub(crate) streams: usize,
-    slots: usize,
-    pub(crate) max_idle_bytes: usize,
-    pub(crate) max_pinned_bytes: usize,
-}
-
 impl CudaBuilder {
-    /// How many independent calls can run at once, from 1 to 128. The default is 8.
-    pub fn streams(self, streams: usize) -> Self {
-        Self { streams, ..self }
-    }
-
-    /// How many calls may be enqueued at once. The default, 64, lets a long chain run without waiting for
-    /// the host. Priorities and batching act only on calls that wait, so they want few, such as 2.
-    pub fn slots(self, slots: usize) -> Self {
-        Self { slots, ..self }
-    }
-
-    /// How much device memory, and as much pinned memory, to keep for reuse. The default is 1 GiB.
-    pub fn max_idle_bytes(self, max_idle_bytes: usize) -> Self {
-        Self { max_idle_bytes, ..self }
-    }
-
-    /// Once this much pinned memory is in use, callers' tensors get ordinary memory. The default is 1 GiB.
-    pub fn max_pinned_bytes(self, max_pinned_bytes: usize) -> Self {
-        Self { max_pinned_bytes, ..self }
-    }
-
     /// Opens the GPU with this number, counted from 0. This blocks for a fraction of a second.
     ///
     /// # Errors

@@ -1,10 +1,12 @@
 //! Where each of a call's inputs is, and how it gets to the GPU.
 
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use anyhow::Result;
-use fanin::{Call, Error, ErrorKind, Tensor};
+use fanin::{Call, Error, ErrorKind, LoadContext, Tensor};
 use smallvec::SmallVec;
+use tokio::sync::oneshot;
 
 use crate::constants::Constant;
 use crate::driver::Address;
@@ -89,4 +91,37 @@ async fn source(
         Ok(panic) => Error::from_panic(&*panic),
         Err(_) => Error::new(ErrorKind::RuntimeUnavailable, "the runtime stopped"),
     })?
+}
+
+/// Uploads a constant, unless the GPU has it.
+pub(crate) async fn upload_constant(
+    gpu: &Arc<Gpu>,
+    host: &Tensor,
+    context: &LoadContext<'_>,
+) -> Result<Arc<Constant>> {
+    let mut known = gpu.constants.0.lock().await;
+    known.retain(|constant| constant.strong_count() > 0);
+    if let Some(same) = known.iter().filter_map(Weak::upgrade).find(|it| it.is(host)) {
+        return Ok(same);
+    }
+    context.reserve_memory(host_bytes(host)?.len() as u64)?;
+    let (gpu, host, (sender, uploaded)) = (gpu.clone(), host.clone(), oneshot::channel());
+    let start = move || {
+        let bytes = host_bytes(&host)?;
+        let block = gpu.shared.device_memory.take(bytes.len())?;
+        let claim = gpu.claim(std::iter::empty());
+        // SAFETY: the job owns both sides.
+        let started =
+            unsafe { claim.stream.raw.copy(block.address, bytes.as_ptr() as u64, bytes.len()) };
+        gpu.uploads.fetch_add(1, Relaxed);
+        let job = |outcome: Result<(), Error>| {
+            _ = sender.send(outcome.map(|()| Constant { host, block }));
+        };
+        claim.submit(Box::new(job), true);
+        started
+    };
+    tokio::task::spawn_blocking(start).await??;
+    let constant = Arc::new(uploaded.await??);
+    known.push(Arc::downgrade(&constant));
+    Ok(constant)
 }

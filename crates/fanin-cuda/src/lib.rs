@@ -34,6 +34,7 @@
 
 #![allow(unsafe_code, reason = "a GPU reads and writes memory behind the compiler's back")]
 
+mod code;
 mod constants;
 mod device;
 mod driver;
@@ -42,6 +43,7 @@ mod inputs;
 mod launch;
 mod loaded;
 mod memory;
+mod options;
 mod program;
 mod queue;
 mod resident;
@@ -52,11 +54,13 @@ mod view;
 mod watcher;
 mod work;
 
+pub use code::Code;
 pub use cudarc;
-pub use device::{Cuda, CudaBuilder};
+pub use device::Cuda;
 pub use driver::{GpuInfo, gpus};
 pub use gpu::CudaStats;
 pub use launch::Launch;
-pub use program::{Code, blas, closure, kernel};
+pub use options::CudaBuilder;
+pub use program::{blas, closure, kernel};
 pub use view::{Input, Output};
 pub use work::Work;

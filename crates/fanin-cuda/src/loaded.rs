@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
 use crate::Work;
-use crate::constants::{self, Constant};
+use crate::constants::Constant;
 use crate::gpu::Gpu;
 use crate::inputs::{self, Sources};
 use crate::program::{Body, Payload};
@@ -50,7 +50,7 @@ impl Loaded {
         for (index, name) in names.into_iter().enumerate() {
             let host = context.constant(index, name).and_then(|data| data.get::<Tensor>());
             constants.push(match host.filter(|tensor| tensor.space().is_none()) {
-                Some(host) => Some(constants::upload(gpu, host, context).await?),
+                Some(host) => Some(inputs::upload_constant(gpu, host, context).await?),
                 None => None,
             });
         }

@@ -1,5 +1,6 @@
 //! A call's memory, as cudarc's functions take it.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -7,30 +8,28 @@ use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
 use fanin::Tensor;
 
-use crate::Work;
+use crate::driver::RawStream;
 
-/// An input on the GPU, from [`Work::input`]. Other nodes may be reading it too.
-#[derive(Debug)]
+/// An input on the GPU, from [`Work::input`](crate::Work::input). Other nodes may be reading it too.
 pub struct Input<'a, T> {
-    work: &'a Work<'a>,
+    stream: &'a dyn RawStream,
     address: CUdeviceptr,
     len: usize,
     tensor: &'a Tensor,
     ty: PhantomData<T>,
 }
 
-/// Memory to write on the GPU, from [`Work::output`] or [`Work::scratch`].
-#[derive(Debug)]
+/// Memory to write on the GPU, from [`Work::output`](crate::Work::output) or [`Work::scratch`](crate::Work::scratch).
 pub struct Output<'a, T> {
-    work: &'a Work<'a>,
+    stream: &'a dyn RawStream,
     address: CUdeviceptr,
     len: usize,
     ty: PhantomData<T>,
 }
 
 impl<'a, T> Input<'a, T> {
-    pub(crate) fn new(work: &'a Work<'a>, address: CUdeviceptr, tensor: &'a Tensor) -> Self {
-        Self { work, address, len: tensor.len(), tensor, ty: PhantomData }
+    pub(crate) fn new(stream: &'a dyn RawStream, address: CUdeviceptr, tensor: &'a Tensor) -> Self {
+        Self { stream, address, len: tensor.len(), tensor, ty: PhantomData }
     }
 
     /// The extents of a tensor of `N` axes.
@@ -48,8 +47,8 @@ impl<'a, T> Input<'a, T> {
 }
 
 impl<'a, T> Output<'a, T> {
-    pub(crate) fn new(work: &'a Work<'a>, address: CUdeviceptr, len: usize) -> Self {
-        Self { work, address, len, ty: PhantomData }
+    pub(crate) fn new(stream: &'a dyn RawStream, address: CUdeviceptr, len: usize) -> Self {
+        Self { stream, address, len, ty: PhantomData }
     }
 }
 
@@ -65,13 +64,19 @@ macro_rules! readable {
             }
         }
 
+        impl<T> fmt::Debug for $view<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($view)).field("len", &self.len).finish_non_exhaustive()
+            }
+        }
+
         impl<T> DeviceSlice<T> for $view<'_, T> {
             fn len(&self) -> usize {
                 self.len
             }
 
             fn stream(&self) -> &Arc<CudaStream> {
-                self.work.stream()
+                self.stream.cudarc().expect("only a simulated stream is not cudarc's")
             }
         }
 

@@ -87,7 +87,7 @@ impl<'a> Work<'a> {
         let tensor = self.call.input(index)?;
         ensure!(tensor.dtype() == T::DTYPE, "input {index}: expected {}, got {tensor}", T::DTYPE);
         let address = self.inputs[index].context("a tensor has an address")?;
-        Ok(Input::new(self, address, tensor))
+        Ok(Input::new(self.raw, address, tensor))
     }
 
     /// Adds a tensor of zeros to the node's outputs.
@@ -96,7 +96,7 @@ impl<'a> Work<'a> {
     /// [`OutOfMemory`](fanin::ErrorKind::OutOfMemory) if the GPU has no room.
     pub fn output<T: Element>(&self, shape: impl AsRef<[usize]>) -> Result<Output<'_, T>> {
         let address = self.add_output(T::DTYPE, shape.as_ref(), true)?;
-        Ok(Output::new(self, address, shape.as_ref().iter().product()))
+        Ok(Output::new(self.raw, address, shape.as_ref().iter().product()))
     }
 
     /// As [`Work::output`], without the launch that zeroes it.
@@ -108,7 +108,7 @@ impl<'a> Work<'a> {
         shape: impl AsRef<[usize]>,
     ) -> Result<Output<'_, T>> {
         let address = self.add_output(T::DTYPE, shape.as_ref(), false)?;
-        Ok(Output::new(self, address, shape.as_ref().iter().product()))
+        Ok(Output::new(self.raw, address, shape.as_ref().iter().product()))
     }
 
     /// Zeros that last until the work has ended, and are no output.
@@ -120,7 +120,7 @@ impl<'a> Work<'a> {
         let address = self.memory.borrow_mut().scratch.push_mut(block).address;
         // SAFETY: the block is this work's alone.
         unsafe { self.raw.zero(address, bytes) }?;
-        Ok(Output::new(self, address, len))
+        Ok(Output::new(self.raw, address, len))
     }
 
     fn add_output(&self, dtype: DType, shape: &[usize], is_zeroed: bool) -> Result<Address> {

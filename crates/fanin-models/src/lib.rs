@@ -10,6 +10,7 @@
 
 #![forbid(unsafe_code)]
 
+mod cache_path;
 #[cfg(feature = "hub")]
 pub mod hub;
 mod locate;

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::cache_path::is_plain;
+
 /// What the name of a file on the Hugging Face Hub starts with.
 pub const HUB_PREFIX: &str = "hf:";
 
@@ -46,12 +48,6 @@ fn split(remote: &str) -> Option<(&str, &str)> {
         end = slashes.nth(1)?;
     }
     Some((&remote[..end], &remote[end + 1..]))
-}
-
-/// Whether `name` stays inside the cache, which is a tree of folders with such names.
-pub(crate) fn is_plain(name: &str) -> bool {
-    let names_a_drive = cfg!(windows) && name.contains(':');
-    !names_a_drive && name.split(['/', '\\']).all(|part| !["", ".", ".."].contains(&part))
 }
 
 #[test]

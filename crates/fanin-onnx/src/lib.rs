@@ -37,6 +37,7 @@ mod partition;
 mod proto;
 mod signature;
 mod storage;
+mod support;
 #[cfg(feature = "test-util")]
 pub mod test;
 #[cfg(feature = "tract")]
@@ -53,4 +54,5 @@ pub use model::{Model, file};
 pub use onnxruntime::Ort;
 #[cfg(feature = "unstable-ort")]
 pub use ort;
-pub use partition::{Part, Partition, Strategy, Support};
+pub use partition::{Part, Partition, Strategy};
+pub use support::Support;

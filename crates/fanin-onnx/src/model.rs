@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
-use fanin::{Graph, LoadContext, Program, Signature};
+use fanin::{LoadContext, Program, Signature};
 
 use crate::analysis::{self, Flow};
-use crate::{Partition, proto, signature, storage};
+use crate::{proto, signature, storage};
 
 /// The model at `path`, as a program for an ONNX device. The file is read when the graph is loaded.
 ///
@@ -110,14 +110,6 @@ impl Model {
             Source::Read(model) => Some(model),
             Source::File(_) => None,
         }
-    }
-
-    /// A graph of one node, on `device`, with the model's inputs and outputs.
-    ///
-    /// # Errors
-    /// If `device` is empty.
-    pub fn graph(&self, device: &str) -> anyhow::Result<Graph> {
-        Partition::whole(self, device).graph()
     }
 
     /// Writes the model to `path`. Weights that were external go to `path` with `.data` added. This blocks.

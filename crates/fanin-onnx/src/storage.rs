@@ -8,7 +8,8 @@ use anyhow::{Context, anyhow, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
 
-use crate::weights::{self, WeightFile};
+use crate::proto::WeightFile;
+use crate::weights;
 use crate::{analysis, proto, signature};
 
 /// Protobuf's limit on a message.

@@ -1,64 +1,16 @@
 //! Large weights stay on disk until a device loads them, so a model and its parts take little memory.
 
 use std::collections::HashMap;
-use std::fs::{File, Metadata};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use anyhow::{Context, anyhow, ensure};
 
-use crate::proto::{self, Entry, Weight};
+use crate::proto::{self, Entry, Stored, Weight, WeightFile};
 
 /// Smaller weights are kept in memory, where shape inference can read them.
 const SMALLEST_LEFT: u64 = 1024;
-
-/// A weight's bytes in a file: the model's own, or one that it names.
-#[derive(Clone, Debug)]
-pub(crate) struct Stored {
-    file: Arc<WeightFile>,
-    offset: u64,
-    pub(crate) len: u64,
-    pub(crate) is_external: bool,
-}
-
-/// Not held open, as some models have a file for each of thousands of weights.
-#[derive(Debug, PartialEq)]
-pub(crate) struct WeightFile {
-    path: PathBuf,
-    len: u64,
-    modified: Option<SystemTime>,
-}
-
-impl WeightFile {
-    pub(crate) fn new(path: PathBuf, metadata: &Metadata) -> Self {
-        Self { path, len: metadata.len(), modified: metadata.modified().ok() }
-    }
-}
-
-impl Stored {
-    pub(crate) fn path(&self) -> &Path {
-        &self.file.path
-    }
-
-    pub(crate) fn reader(&self) -> anyhow::Result<impl Read> {
-        let path = &self.file.path;
-        let cannot_read = |cause| anyhow!("cannot read weights from {}: {cause}", path.display());
-        let mut file = File::open(path).map_err(cannot_read)?;
-        let is_same = WeightFile::new(path.clone(), &file.metadata()?) == *self.file;
-        ensure!(is_same, "{} has changed since the model was read", path.display());
-        file.seek(SeekFrom::Start(self.offset))?;
-        Ok(file.take(self.len))
-    }
-
-    pub(crate) fn read(&self) -> anyhow::Result<Vec<u8>> {
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(self.len.try_into()?)?;
-        self.reader()?.read_to_end(&mut bytes)?;
-        Ok(bytes)
-    }
-}
 
 impl Weight {
     /// Brings its bytes into the message, if they were left on disk.

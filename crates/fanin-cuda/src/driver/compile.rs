@@ -11,7 +11,7 @@ use cudarc::nvrtc;
 use super::discover::explain;
 use super::{Function, GpuInfo};
 use crate::Code;
-use crate::program::Language;
+use crate::code::Language;
 
 const LOG_BYTES: usize = 16 << 10;
 

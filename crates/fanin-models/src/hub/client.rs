@@ -260,7 +260,7 @@ fn origin(url: &Url) -> String {
 }
 
 fn is_file_name(etag: &str) -> bool {
-    crate::locate::is_plain(etag) && !etag.contains(['/', '\\'])
+    crate::cache_path::is_plain(etag) && !etag.contains(['/', '\\'])
 }
 
 fn bearer(token: &str) -> anyhow::Result<HeaderValue> {

@@ -11,7 +11,7 @@ use super::cache::{Cache, Entry, is_commit};
 use super::client::{Answer, Client, Metadata};
 use super::download::{download, progress_bar};
 use super::{Hub, blocking};
-use crate::locate::is_plain;
+use crate::cache_path::is_plain;
 use crate::names::BESIDE_TOKENIZER;
 
 /// A model repository at one commit, from [`Hub::repository`].

@@ -13,9 +13,12 @@ use super::error::in_operator;
 use super::scope::Scope;
 use crate::analysis::Facts;
 use crate::proto::Operator;
+use crate::support::Sealed;
 use crate::{Model, Support};
 
 /// An operator is refused if its kernel cannot be built.
+impl Sealed for Embedded {}
+
 impl Support for Embedded {
     fn refusals(&self, model: &Model) -> Vec<Option<String>> {
         let (graph, facts) = (model.proto().main(), Facts::of(model.proto()));

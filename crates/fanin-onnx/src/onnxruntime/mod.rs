@@ -24,6 +24,7 @@ use stop::Stop;
 
 use crate::kernel::{self, Engine, Work};
 use crate::model::for_load;
+use crate::support::Sealed;
 use crate::{Model, Support};
 
 /// Runs ONNX models with [ONNX Runtime](https://onnxruntime.ai) 1.22 or later, whose shared library
@@ -157,6 +158,8 @@ impl fmt::Debug for Ort {
 }
 
 /// It is taken to run everything, so list it last.
+impl Sealed for Ort {}
+
 impl Support for Ort {
     fn refusals(&self, model: &Model) -> Vec<Option<String>> {
         vec![None; model.proto().main().operators.len()]

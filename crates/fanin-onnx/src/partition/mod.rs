@@ -9,7 +9,7 @@ use std::collections::HashMap;
 
 use anyhow::ensure;
 use fanin::{Graph, GraphBuilder, Value};
-pub use strategy::{Strategy, Support};
+pub use strategy::Strategy;
 
 use crate::Model;
 use layout::Layout;
@@ -161,5 +161,15 @@ impl Partition {
             names().zip(outputs).for_each(|(name, value)| _ = values.entry(name).or_insert(value));
         }
         Ok(signature.outputs().iter().map(|port| values[port.name()]).collect())
+    }
+}
+
+impl Model {
+    /// A graph of one node, on `device`, with the model's inputs and outputs.
+    ///
+    /// # Errors
+    /// If `device` is empty.
+    pub fn graph(&self, device: &str) -> anyhow::Result<Graph> {
+        Partition::whole(self, device).graph()
     }
 }

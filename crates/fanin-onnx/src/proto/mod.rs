@@ -3,6 +3,7 @@
 
 mod access;
 pub(crate) mod element;
+mod stored;
 mod wire;
 
 use prost::DecodeError;
@@ -10,7 +11,7 @@ use prost::bytes::{Buf, BufMut, Bytes};
 use prost::encoding::{DecodeContext, WireType};
 use wire::Packed;
 
-use crate::weights::Stored;
+pub(crate) use self::stored::{Stored, WeightFile};
 
 wire::messages! {
     Model {
