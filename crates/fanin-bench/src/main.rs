@@ -15,8 +15,6 @@ mod scale;
 mod serve;
 
 use clap::{Parser, Subcommand};
-use tracing_subscriber::filter::LevelFilter;
-use tracing_subscriber::prelude::*;
 
 #[cfg(feature = "mimalloc")]
 #[global_allocator]
@@ -36,14 +34,7 @@ enum Command {
     /// Kernels, uploads and MiniLM on GPU 0, beside cudarc and tract alone.
     Cuda(cuda::Args),
     /// The cost of scheduling a node, in five graph shapes.
-    Dag {
-        /// Give every run a deadline that it never reaches.
-        #[arg(long)]
-        deadlines: bool,
-        /// Install a `tracing` subscriber that takes warnings, and so none of fanin's spans.
-        #[arg(long)]
-        subscriber: bool,
-    },
+    Dag(dag::Args),
     /// The time to refuse what is past a limit, and the cost of inputs ten times the usual size.
     Limits,
     /// MiniLM through fanin, beside calling its engines directly, and in parts beside the whole.
@@ -71,12 +62,7 @@ fn main() -> anyhow::Result<()> {
     let mut bench = measure::Bench::new(options)?;
     match command {
         Command::Cuda(args) => cuda::run(&mut bench, &args)?,
-        Command::Dag { deadlines, subscriber } => {
-            if subscriber {
-                tracing_subscriber::registry().with(LevelFilter::WARN).try_init()?;
-            }
-            dag::run(&mut bench, deadlines)?;
-        }
+        Command::Dag(args) => dag::run(&mut bench, &args)?,
         Command::Limits => limits::run(&mut bench)?,
         Command::Model(args) => model::run(&mut bench, args)?,
         Command::Pool => pool::run(&mut bench)?,

@@ -32,7 +32,7 @@ pub fn run(bench: &mut Bench) -> anyhow::Result<()> {
 async fn life_of_a_plan(shape: &Shape) -> anyhow::Result<[f64; 3]> {
     let start = Instant::now();
     let (executor, caller) =
-        Fanin::<false>::load(&forwarding_graph(shape, Default::default())?).await?;
+        Fanin::<false>::load(&forwarding_graph(shape, Default::default(), false)?).await?;
     let loading = start.elapsed();
     let mut callers = vec![caller];
     let times =

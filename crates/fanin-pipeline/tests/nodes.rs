@@ -234,3 +234,30 @@ async fn a_models_declared_shapes_refuse_neither_a_later_step_nor_its_written_pa
         assert_eq!(plan.run(request).await.unwrap().tensor("y").unwrap().shape(), [2, 3]);
     }
 }
+
+#[tokio::test]
+async fn a_list_of_inputs_that_are_named_like_each_others_ports_is_refused() {
+    let file = |inputs: &str| {
+        format!(
+            r#"format = 1
+inputs = {{ mask = {{}}, types = {{}} }}
+outputs.score = "model"
+devices.only = {{ kind = "mock", index = 0 }}
+
+[nodes.model]
+step = "mocked"
+device = "only"
+inputs = {inputs}
+signature.inputs = {{ mask = {{}}, types = {{}} }}
+signature.outputs.score = {{}}
+"#
+        )
+    };
+    let mocks = Default::default();
+    let error = format!("{:#}", load(&file(r#"["types", "mask"]"#), &mocks).await.unwrap_err());
+    assert!(error.contains(r#"wires "types" to "mask", and "mask" to "types""#), "{error}");
+    assert!(error.contains("with a table as `inputs`"), "{error}");
+    for right in [r#"["mask", "types"]"#, r#"{ mask = "types", types = "mask" }"#] {
+        load(&file(right), &mocks).await.unwrap();
+    }
+}

@@ -15,6 +15,7 @@ use crate::{Placement, Pool, SpinPolicy, denormals};
 const MAX_THREADS: usize = 4096;
 
 /// Options for a [`Pool`].
+#[derive(Clone)]
 #[must_use]
 pub struct PoolBuilder {
     name: String,
@@ -60,13 +61,13 @@ impl PoolBuilder {
 
     /// Runs on each thread, with its index, before its first job and before `build` returns.
     pub fn on_start(mut self, hook: impl Fn(usize) + Send + Sync + 'static) -> Self {
-        self.setup.on_start = Some(Box::new(hook));
+        self.setup.on_start = Some(Arc::new(hook));
         self
     }
 
     /// Runs on each thread that started, with its index, after its last job.
     pub fn on_stop(mut self, hook: impl Fn(usize) + Send + Sync + 'static) -> Self {
-        self.setup.on_stop = Some(Box::new(hook));
+        self.setup.on_stop = Some(Arc::new(hook));
         self
     }
 

@@ -23,9 +23,9 @@ const WORTHWHILE_HELP: Duration = Duration::from_micros(2);
 /// After such help a worker ignores launches for twice as long as last time, up to this.
 const LONGEST_RELUCTANCE: Duration = Duration::from_micros(16);
 
-type Hook = Box<dyn Fn(usize) + Send + Sync>;
+type Hook = Arc<dyn Fn(usize) + Send + Sync>;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Setup {
     pub(crate) on_start: Option<Hook>,
     pub(crate) on_stop: Option<Hook>,

@@ -31,33 +31,35 @@
 
 #![forbid(unsafe_code)]
 
-mod admission;
-mod call;
-mod data;
-mod device;
-mod engine;
-mod error;
-mod executor;
-pub mod graph;
-mod input_list;
-pub mod layer;
+// Each module depends only on those before it. `docs/architecture.md` says what each is for.
+mod base;
+
 mod memory;
-pub mod metrics;
-pub mod outline;
-mod outputs;
-mod plan;
-mod program;
-pub mod queue;
-mod reply;
-mod request;
+
+mod limit;
+
+mod observe;
+
+mod kernel;
+
+mod device;
+
+pub mod layer;
+
+pub mod graph;
+
+mod compile;
+
 mod run;
-mod sequence;
-mod signature;
-mod stream;
+
+mod api;
+
+pub mod outline;
+pub mod queue;
+
+pub mod metrics;
 #[cfg(feature = "test-util")]
 pub mod test;
-pub mod trace;
-mod ty;
 
 pub use async_trait::async_trait;
 pub use fanin_pool as pool;
@@ -67,24 +69,19 @@ pub use fanin_tensor::{
 };
 pub use tokio_util::sync::CancellationToken;
 
-pub use admission::{IfBusy, Limits, Priority};
-pub use call::Call;
-pub use data::Data;
-pub use device::{Device, DeviceInfo, Health, Host, Kernel, KernelInfo, LoadContext, Workers};
-pub use error::{Error, ErrorKind, Result};
-pub use executor::{DeviceStatus, Executor, ExecutorBuilder, Gauges, Stuck, StuckRun};
+pub use api::{
+    DeviceStatus, Executor, ExecutorBuilder, Gauges, IntoRequest, Plan, Retired, Runs, Sequence,
+    Stuck, StuckRun,
+};
+pub use base::{Data, Error, ErrorKind, Port, Reply, Result, RunId, RustType, Signature, Type};
+pub use device::{Device, DeviceInfo, Health, Host, LoadContext, Program, Workers};
 #[doc(inline)]
 pub use graph::{Graph, GraphBuilder, Inputs, Value};
+pub use graph::{outputs::Outputs, request::Request};
+pub use kernel::{Call, Kernel, KernelInfo};
 #[doc(inline)]
 pub use layer::{Batching, Retry};
+pub use limit::{IfBusy, Limits, Priority};
 pub use memory::{MemoryBudget, MemoryReservation};
-pub use outputs::Outputs;
-pub use plan::{Plan, Retired};
-pub use program::Program;
-pub use reply::Reply;
-pub use request::Request;
-pub use run::{Run, RunId};
-pub use sequence::Sequence;
-pub use signature::{Port, Signature};
-pub use stream::{IntoRequest, Runs};
-pub use ty::{RustType, Type};
+pub use observe::trace;
+pub use run::Run;

@@ -15,6 +15,8 @@ use anyhow::{Context, ensure};
 use fanin::Tensor;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
+use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::prelude::*;
 
 pub use on_fanin::{Fanin, forwarding_graph};
 use probe::Probe;
@@ -22,8 +24,27 @@ pub use shape::Shape;
 
 use crate::measure::{Bench, Sampler, per_operation};
 
+#[derive(clap::Args)]
+pub struct Args {
+    /// Time graphs of up to 1,024 nodes, in place of those of 4 to 64.
+    #[arg(long)]
+    large: bool,
+    /// Give every run a deadline that it never reaches.
+    #[arg(long)]
+    deadlines: bool,
+    /// Install `tracing_subscriber::fmt` at `INFO`, writing nowhere.
+    #[arg(long)]
+    subscriber: bool,
+    /// Set fanin up as for a service: deadlines, the subscriber, `measure`, `refuse_early`, and `Retry` on one node.
+    #[arg(long)]
+    served: bool,
+}
+
 /// A way to run a shape. One value serves one caller, one run after another.
 pub trait Contender: Sized + Send + 'static {
+    /// Otherwise it runs without them, even where the others have them.
+    const HAS_DEADLINES: bool = true;
+
     /// One value for each of `callers`, sharing what the library lets them share.
     fn prepare(
         shape: &Arc<Shape>,
@@ -51,16 +72,25 @@ struct Case {
 
 type MakeSampler = fn(&Arc<Runtime>, &Case) -> anyhow::Result<Sampler<'static>>;
 
-const IN_RUST: [(&str, MakeSampler); 5] = [
-    ("fanin", sampler::<Fanin<false>>),
-    ("fanin-fused", sampler::<Fanin<true>>),
-    ("plain-tokio", sampler::<on_tokio::PlainTokio>),
-    ("dagx", sampler::<on_dagx::Dagx>),
-    ("dagrs", sampler::<on_dagrs::Dagrs>),
-];
+fn in_rust<const SERVED: bool>() -> [(&'static str, MakeSampler); 6] {
+    [
+        ("fanin", sampler::<Fanin<false, SERVED>>),
+        ("fanin-fused", sampler::<Fanin<true, SERVED>>),
+        ("lean-tokio", sampler::<on_tokio::LeanTokio>),
+        ("plain-tokio", sampler::<on_tokio::PlainTokio>),
+        ("dagx", sampler::<on_dagx::Dagx>),
+        ("dagrs", sampler::<on_dagrs::Dagrs>),
+    ]
+}
 
-pub fn run(bench: &mut Bench, deadlines: bool) -> anyhow::Result<()> {
+pub fn run(bench: &mut Bench, args: &Args) -> anyhow::Result<()> {
+    if args.subscriber || args.served {
+        let writer = tracing_subscriber::fmt::layer().with_writer(std::io::sink);
+        tracing_subscriber::registry().with(LevelFilter::INFO).with(writer).try_init()?;
+    }
+    let deadlines = args.deadlines || args.served;
     let limit = deadlines.then_some(Duration::from_secs(60));
+    let in_rust = if args.served { in_rust::<true>() } else { in_rust::<false>() };
     let in_cpp: Vec<_> = on_tbb::POLICIES
         .into_iter()
         .filter(|(name, _)| !deadlines && bench.wants_contender(name))
@@ -71,7 +101,7 @@ pub fn run(bench: &mut Bench, deadlines: bool) -> anyhow::Result<()> {
         on_tbb::compile(&[]).inspect_err(|cause| eprintln!("leaving out oneTBB: {cause:#}")).ok()
     };
 
-    for shape in Shape::all().map(Arc::new) {
+    for shape in if args.large { Shape::large() } else { Shape::small() }.map(Arc::new) {
         for callers in [1, 32] {
             let name = format!("{}/{callers}", shape.name);
             if !bench.wants_case(&name) {
@@ -80,7 +110,7 @@ pub fn run(bench: &mut Bench, deadlines: bool) -> anyhow::Result<()> {
             let case = Case { shape: shape.clone(), callers, limit };
             let mut contenders = Vec::new();
             for (contender, make) in
-                IN_RUST.into_iter().filter(|(name, _)| bench.wants_contender(name))
+                in_rust.into_iter().filter(|(name, _)| bench.wants_contender(name))
             {
                 contenders.push((contender, make(&bench.runtime, &case).context(contender)?));
             }
@@ -122,7 +152,7 @@ pub async fn drive<C: Contender>(
     let call = |mut caller: C| async move {
         let input = Tensor::from([1.0_f32; 4]);
         for _ in 0..runs {
-            let output = match limit {
+            let output = match limit.filter(|_| C::HAS_DEADLINES) {
                 Some(limit) => caller.run_within(input.clone(), limit).await?,
                 None => caller.run(input.clone()).await?,
             };
@@ -141,9 +171,11 @@ pub async fn drive<C: Contender>(
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_contender_keeps_dependency_order() -> anyhow::Result<()> {
-    for shape in Shape::all().map(Arc::new) {
+    for shape in Shape::small().into_iter().chain(Shape::large()).map(Arc::new) {
         check_order::<Fanin<false>>(&shape, None).await?;
         check_order::<Fanin<true>>(&shape, None).await?;
+        check_order::<Fanin<false, true>>(&shape, Some(Duration::from_secs(600))).await?;
+        check_order::<on_tokio::LeanTokio>(&shape, None).await?;
         check_order::<on_tokio::PlainTokio>(&shape, None).await?;
         check_order::<on_dagx::Dagx>(&shape, None).await?;
         check_order::<on_dagrs::Dagrs>(&shape, None).await?;

@@ -17,6 +17,8 @@ pub struct Dagx {
 struct Source(Probe, Tensor);
 struct One(Probe, usize);
 struct Two(Probe, usize);
+struct Three(Probe, usize);
+struct Four(Probe, usize);
 struct Eight(Probe, usize);
 
 #[task]
@@ -38,6 +40,22 @@ impl One {
 #[task]
 impl Two {
     async fn run(&self, first: &Tensor, _b: &Tensor) -> Tensor {
+        self.0.visit(self.1).await;
+        first.clone()
+    }
+}
+
+#[task]
+impl Three {
+    async fn run(&self, first: &Tensor, _b: &Tensor, _c: &Tensor) -> Tensor {
+        self.0.visit(self.1).await;
+        first.clone()
+    }
+}
+
+#[task]
+impl Four {
+    async fn run(&self, first: &Tensor, _b: &Tensor, _c: &Tensor, _d: &Tensor) -> Tensor {
         self.0.visit(self.1).await;
         first.clone()
     }
@@ -72,6 +90,8 @@ fn add(
     Ok(match parents {
         [a] => dag.add_task(One(probe, node)).depends_on(a),
         [a, b] => dag.add_task(Two(probe, node)).depends_on((a, b)),
+        [a, b, c] => dag.add_task(Three(probe, node)).depends_on((a, b, c)),
+        [a, b, c, d] => dag.add_task(Four(probe, node)).depends_on((a, b, c, d)),
         [a, b, c, d, e, f, g, h] => {
             dag.add_task(Eight(probe, node)).depends_on((a, b, c, d, e, f, g, h))
         }

@@ -1,18 +1,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fanin::{Call, Executor, Graph, Plan, Program, Request, Spec, Tensor, Value};
+use fanin::{Call, Executor, Graph, Plan, Program, Request, Retry, Spec, Tensor, Value};
 
 use super::{Contender, Probe, Shape};
 
+/// `SERVED` sets it up as the manual does for a service: it measures, refuses early, and retries one node.
 #[derive(Clone)]
-pub struct Fanin<const FUSED: bool> {
+pub struct Fanin<const FUSED: bool, const SERVED: bool = false> {
     plan: Plan,
     input: Value,
     output: Value,
 }
 
-pub fn forwarding_graph(shape: &Shape, probe: Probe) -> fanin::Result<Graph> {
+pub fn forwarding_graph(shape: &Shape, probe: Probe, retries_one: bool) -> fanin::Result<Graph> {
     let mut graph = Graph::builder(shape.name.as_str());
     let input = graph.input("input", Spec::f32().dim("n"));
     let mut values: Vec<Value> = Vec::new();
@@ -23,15 +24,18 @@ pub fn forwarding_graph(shape: &Shape, probe: Probe) -> fanin::Result<Graph> {
         });
         let inputs =
             parents.iter().map(|&parent| values[parent]).chain(parents.is_empty().then_some(input));
-        values.push(graph.node(node.to_string(), forward).inputs(inputs).output());
+        let is_retried = retries_one && node == shape.len() / 2;
+        let node = graph.node(node.to_string(), forward).inputs(inputs);
+        values.push(if is_retried { node.retry(Retry::new(3)) } else { node }.output());
     }
     graph.output("output", values[shape.len() - 1]);
     graph.build()
 }
 
-impl<const FUSED: bool> Fanin<FUSED> {
+impl<const FUSED: bool, const SERVED: bool> Fanin<FUSED, SERVED> {
     pub async fn load(graph: &Graph) -> anyhow::Result<(Executor, Self)> {
-        let executor = Executor::builder().fuse_chains(FUSED).build()?;
+        let executor =
+            Executor::builder().fuse_chains(FUSED).measure(SERVED).refuse_early(SERVED).build()?;
         let plan = executor.load(graph).await?;
         Ok((
             executor,
@@ -40,13 +44,13 @@ impl<const FUSED: bool> Fanin<FUSED> {
     }
 }
 
-impl<const FUSED: bool> Contender for Fanin<FUSED> {
+impl<const FUSED: bool, const SERVED: bool> Contender for Fanin<FUSED, SERVED> {
     async fn prepare(
         shape: &Arc<Shape>,
         probe: Probe,
         callers: usize,
     ) -> anyhow::Result<Vec<Self>> {
-        Ok(vec![Self::load(&forwarding_graph(shape, probe)?).await?.1; callers])
+        Ok(vec![Self::load(&forwarding_graph(shape, probe, SERVED)?).await?.1; callers])
     }
 
     async fn run(&mut self, input: Tensor) -> anyhow::Result<Tensor> {

@@ -42,7 +42,7 @@ pub(super) fn sampler(
 #[ignore = "needs a C++ compiler and oneTBB; see tests/interop/run"]
 fn the_peer_compiles_cleanly_and_keeps_dependency_order() -> anyhow::Result<()> {
     let program = compile(&crate::peer::STRICT)?;
-    for shape in super::Shape::all() {
+    for shape in super::Shape::large() {
         let case = Case { shape: shape.into(), callers: 2, limit: None };
         for (_, policy) in POLICIES {
             start(&program, policy, 2, &case)?.time(1)?;

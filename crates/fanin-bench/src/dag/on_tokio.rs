@@ -1,22 +1,32 @@
-//! What one would write by hand: for each run, a task for each node and a oneshot for each edge,
-//! with a child token and a `select!` in each task.
+//! What one would write by hand: for each run, a task for each node and a oneshot for each edge.
 
 use std::sync::Arc;
 
 use fanin::Tensor;
+use smallvec::SmallVec;
 use tokio::sync::oneshot::{self, Receiver, Sender};
-use tokio_util::sync::CancellationToken;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::{Contender, Probe, Shape};
 
+/// With a child token and a `select!` in each task, so that a run can be cancelled.
+pub type PlainTokio = OnTokio<true>;
+/// With no token, no deadline and no check.
+pub type LeanTokio = OnTokio<false>;
+
+/// Most nodes have few edges, which code for one fixed graph would keep in variables.
+type Edges<T> = SmallVec<[T; 2]>;
+
 #[derive(Clone)]
-pub struct PlainTokio {
+pub struct OnTokio<const CANCELS: bool> {
     shape: Arc<Shape>,
     children: Arc<[Vec<usize>]>,
     probe: Probe,
 }
 
-impl Contender for PlainTokio {
+impl<const CANCELS: bool> Contender for OnTokio<CANCELS> {
+    const HAS_DEADLINES: bool = CANCELS;
+
     async fn prepare(
         shape: &Arc<Shape>,
         probe: Probe,
@@ -32,10 +42,9 @@ impl Contender for PlainTokio {
     }
 
     async fn run(&mut self, input: Tensor) -> anyhow::Result<Tensor> {
-        let token = CancellationToken::new();
-        let mut inboxes: Vec<Vec<Receiver<Tensor>>> =
-            self.shape.parents.iter().map(|parents| Vec::with_capacity(parents.len())).collect();
-        inboxes.push(Vec::new());
+        let token = CANCELS.then(CancellationToken::new);
+        let edges = self.shape.parents.iter().map(Vec::len).chain([1]);
+        let mut inboxes: Vec<Edges<Receiver<Tensor>>> = edges.map(Edges::with_capacity).collect();
         let mut input = Some(input);
 
         for (node, children) in self.children.iter().enumerate() {
@@ -47,7 +56,10 @@ impl Contender for PlainTokio {
             let outbox = children.iter().map(edge).collect();
             let work =
                 forward(node, self.probe, input.take(), std::mem::take(&mut inboxes[node]), outbox);
-            let token = token.child_token();
+            let Some(token) = token.as_ref().map(CancellationToken::child_token) else {
+                tokio::spawn(work);
+                continue;
+            };
             tokio::spawn(async move {
                 tokio::select! {
                     biased;
@@ -57,9 +69,9 @@ impl Contender for PlainTokio {
             });
         }
 
-        let cancel_if_dropped = token.drop_guard();
+        let cancel_if_dropped = token.map(CancellationToken::drop_guard);
         let output = inboxes[self.shape.len()].remove(0).await?;
-        cancel_if_dropped.disarm();
+        cancel_if_dropped.map(DropGuard::disarm);
         Ok(output)
     }
 }
@@ -68,8 +80,8 @@ async fn forward(
     node: usize,
     probe: Probe,
     mut first: Option<Tensor>,
-    inbox: Vec<Receiver<Tensor>>,
-    mut outbox: Vec<Sender<Tensor>>,
+    inbox: Edges<Receiver<Tensor>>,
+    mut outbox: Edges<Sender<Tensor>>,
 ) -> Option<()> {
     for parent in inbox {
         first.get_or_insert(parent.await.ok()?);

@@ -7,9 +7,18 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub fn all() -> [Self; 5] {
-        let diamond = Self { name: "diamond-4".into(), ..Self::fan(2) };
-        [Self::chain(16), Self::chain(1000), diamond, Self::fan(64), Self::wave(32)]
+    /// From 4 to 64 nodes, as people write them.
+    pub fn small() -> [Self; 5] {
+        [Self::chain(5), Self::chain(24), Self::diamond(), Self::fan(20), Self::wave(8)]
+    }
+
+    /// From 4 to 1,024 nodes, as schedulers are usually compared.
+    pub fn large() -> [Self; 5] {
+        [Self::chain(16), Self::chain(1000), Self::diamond(), Self::fan(64), Self::wave(32)]
+    }
+
+    fn diamond() -> Self {
+        Self { name: "diamond-4".into(), ..Self::fan(2) }
     }
 
     pub fn chain(nodes: usize) -> Self {

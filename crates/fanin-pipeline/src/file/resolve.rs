@@ -274,6 +274,10 @@ impl<'a> Resolver<'a> {
             Some(port) => {
                 Err(node.table.error(format_args!("input {:?} is not wired", port.name())))
             }
+            // A list stays one, so that the load can tell if it looks swapped.
+            None if node.inputs.iter().all(|(name, _)| name.is_none()) => {
+                Ok(wired.into_iter().map(|(_, value)| (None, value)).collect())
+            }
             None => Ok(wired),
         }
     }

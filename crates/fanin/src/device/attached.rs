@@ -1,26 +1,25 @@
+//! A device, with what its executor keeps for it.
+
 use std::num::NonZeroUsize;
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
-use fanin_pool::{Pool, SpinPolicy};
 use futures::FutureExt;
 use futures::future::{Either, select};
-use parking_lot::Mutex;
 use tokio::sync::OnceCell;
-use tokio::time::Instant;
 
-use super::bookings::{Backlog, Bookings};
-use super::{Device, Health, Workers, host};
-use crate::admission::{Bounds, Turnstile};
-use crate::error::error;
-use crate::{MemoryBudget, Priority, Result};
+use super::queue::DeviceQueue;
+use super::{Device, Health, Workers};
+use crate::base::{Tasks, error};
+use crate::kernel::LazyPool;
+use crate::limit::Resource;
+use crate::{Error, MemoryBudget, Result};
 
-/// A device, with what its executor keeps for it.
-pub(crate) struct Attached {
+pub(crate) struct AttachedDevice {
     /// The name that it was added under, which its replicas share.
     pub(crate) group: Arc<str>,
     /// `group:N` if it has replicas.
@@ -31,17 +30,13 @@ pub(crate) struct Attached {
     pub(crate) memory_limit: Option<u64>,
     /// The executor's, through a handle that counts what this device holds.
     pub(crate) budget: MemoryBudget,
-    /// The one queue before the device, if it limits its calls.
-    pub(super) queue: Option<Turnstile>,
-    pub(super) bookings: Mutex<Bookings>,
+    pub(crate) pool: Arc<LazyPool>,
+    /// A built-in device is never lost, and has no status that would show its load.
+    pub(crate) is_built_in: bool,
+    /// `None` if it takes any number of calls at once.
+    pub(super) queue: Option<DeviceQueue>,
     pub(super) load: Load,
-    slots: Option<NonZeroUsize>,
     memory_used: AtomicU64,
-    /// The application's pool, which the executor uses in place of its own and does not stop.
-    given_pool: Option<Pool>,
-    own_pool: OnceLock<Pool>,
-    /// Keeps two first callers from each starting a pool.
-    starting: Mutex<()>,
     on_tokio: Option<Workers>,
     stopped: OnceCell<()>,
 }
@@ -57,88 +52,52 @@ pub(super) struct Load {
 }
 
 /// What the executor's builder has worked out for a device.
-pub(crate) struct Allotment {
+pub(crate) struct DeviceConfig {
     pub(crate) group: Arc<str>,
     pub(crate) name: Arc<str>,
     pub(crate) threads: NonZeroUsize,
     pub(crate) slots: Option<NonZeroUsize>,
     pub(crate) memory: Option<u64>,
     pub(crate) budget: MemoryBudget,
-    pub(crate) pool: Option<Pool>,
-    pub(crate) use_spawn_blocking: bool,
+    pub(crate) pool: LazyPool,
+    pub(crate) is_built_in: bool,
+    /// Given if blocking work goes to Tokio's threads.
+    pub(crate) blocking_tasks: Option<Tasks>,
     pub(crate) clock: Arc<AtomicU64>,
 }
 
-impl Attached {
-    pub(crate) fn new(device: Arc<dyn Device>, allotment: Allotment) -> Self {
-        let Allotment {
-            group,
-            name,
-            threads,
-            slots,
-            memory,
-            budget,
-            pool,
-            use_spawn_blocking,
-            clock,
-        } = allotment;
+impl AttachedDevice {
+    pub(crate) fn new(device: Arc<dyn Device>, config: DeviceConfig) -> Self {
+        let workers = config.slots.unwrap_or(config.threads);
         Self {
-            health: Health::new(name.clone()),
-            group,
-            name,
+            health: Health::new(config.name.clone()),
+            queue: config.slots.map(|slots| DeviceQueue::new(&config.name, slots.get())),
+            group: config.group,
+            name: config.name,
             device,
-            threads,
-            memory_limit: memory,
-            budget,
-            queue: slots.map(|slots| Turnstile::new(Bounds { running: slots.get(), queued: 0 })),
-            bookings: Mutex::default(),
-            load: Load { clock, ..Load::default() },
-            slots,
+            threads: config.threads,
+            memory_limit: config.memory,
+            budget: config.budget,
+            pool: config.pool.into(),
+            is_built_in: config.is_built_in,
+            load: Load { clock: config.clock, ..Load::default() },
             memory_used: 0.into(),
-            given_pool: pool,
-            own_pool: OnceLock::new(),
-            starting: Mutex::default(),
-            on_tokio: use_spawn_blocking.then(|| Workers::on_tokio(slots.unwrap_or(threads))),
+            on_tokio: config.blocking_tasks.map(|tasks| Workers::on_tokio(workers, tasks)),
             stopped: OnceCell::new(),
         }
     }
 
-    pub(crate) fn workers(&self) -> io::Result<Workers> {
-        self.on_tokio.clone().map_or_else(|| self.pool().cloned().map(Workers::on_pool), Ok)
+    pub(super) fn workers(&self) -> io::Result<Workers> {
+        self.on_tokio.clone().map_or_else(|| self.pool.get().cloned().map(Workers::on_pool), Ok)
     }
 
-    /// Starts the threads if nobody has yet.
-    pub(crate) fn pool(&self) -> io::Result<&Pool> {
-        if let Some(pool) = self.given_pool.as_ref().or(self.own_pool.get()) {
-            return Ok(pool);
-        }
-        let _starting = self.starting.lock();
-        if let Some(pool) = self.own_pool.get() {
-            return Ok(pool);
-        }
-        // Other devices' workers mostly wait for something, and spinning would take its cores.
-        let spin =
-            if *self.name == *host::BLOCKING { SpinPolicy::default() } else { SpinPolicy::NEVER };
-        let threads = self.slots.unwrap_or(self.threads).get();
-        let pool = Pool::builder()
-            .name(format!("fanin-{}", self.name))
-            .threads(threads)
-            .spin(spin)
-            .build()?;
-        Ok(self.own_pool.get_or_init(|| pool))
-    }
-
-    pub(crate) fn started_pool(&self) -> Option<&Pool> {
-        self.own_pool.get()
+    /// Its slots, if it has a limited number.
+    pub(crate) fn slots(&self) -> Option<&Arc<Resource>> {
+        self.queue.as_ref().map(|queue| &queue.resource)
     }
 
     pub(crate) fn busy_slots(&self) -> usize {
-        self.queue.as_ref().map_or(0, Turnstile::running)
-    }
-
-    pub(super) fn backlog(&self, lane: usize, priority: Priority, now: Instant) -> Backlog {
-        let Some(slots) = self.slots else { return Backlog::default() };
-        self.bookings.lock().ahead_of(lane, priority, slots.get(), now)
+        self.queue.as_ref().map_or(0, DeviceQueue::busy_slots)
     }
 
     /// Calls that wait for the device or are in it.
@@ -150,7 +109,7 @@ impl Attached {
         self.load.calls.load(Relaxed)
     }
 
-    pub(crate) fn last_used(&self) -> u64 {
+    pub(super) fn last_used(&self) -> u64 {
         self.load.last_used.load(Relaxed)
     }
 
@@ -158,9 +117,17 @@ impl Attached {
         self.memory_used.load(Relaxed)
     }
 
-    /// The work is polled first, so that a device's own error for a call is the one reported.
-    pub(crate) async fn unless_lost<T>(&self, work: impl Future<Output = T>) -> Result<T> {
-        match select(pin!(work), pin!(self.health.lost())).await {
+    /// Gives `work` up when `fault` resolves. The work is polled first, so that a device's own error for a call is
+    /// the one reported.
+    pub(super) async fn unless<T>(
+        &self,
+        fault: impl Future<Output = Error>,
+        work: impl Future<Output = T> + Unpin,
+    ) -> Result<T> {
+        if self.is_built_in {
+            return Ok(work.await);
+        }
+        match select(work, pin!(fault)).await {
             Either::Left((output, _)) => Ok(output),
             Either::Right((fault, _)) => Err(fault),
         }
@@ -168,7 +135,15 @@ impl Attached {
 
     /// Stops the device, unless an earlier call has. Its panic must not keep others from stopping.
     pub(crate) async fn stop(&self) {
-        let stop = async || _ = AssertUnwindSafe(self.device.stop()).catch_unwind().await;
+        let stop = async || {
+            if let Err(payload) = AssertUnwindSafe(self.device.stop()).catch_unwind().await {
+                tracing::error!(
+                    device = &*self.name,
+                    "its `stop` {}",
+                    Error::from_panic(&*payload)
+                );
+            }
+        };
         self.stopped.get_or_init(stop).await;
     }
 
@@ -178,14 +153,13 @@ impl Attached {
 }
 
 /// A kernel's share of its device's memory.
-#[derive(Debug)]
-pub(crate) struct Reservation {
-    device: Arc<Attached>,
+pub(super) struct DeviceMemory {
+    device: Arc<AttachedDevice>,
     bytes: u64,
 }
 
-impl Reservation {
-    pub(super) fn new(device: &Arc<Attached>) -> Self {
+impl DeviceMemory {
+    pub(super) fn new(device: &Arc<AttachedDevice>) -> Self {
         Self { device: device.clone(), bytes: 0 }
     }
 
@@ -204,17 +178,17 @@ impl Reservation {
     }
 }
 
-impl Drop for Reservation {
+impl Drop for DeviceMemory {
     fn drop(&mut self) {
         self.device.memory_used.fetch_sub(self.bytes, Relaxed);
     }
 }
 
-impl fmt::Debug for Attached {
+impl fmt::Debug for AttachedDevice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct(&self.name)
             .field("threads", &self.threads)
-            .field("slots", &self.slots)
+            .field("slots", &self.queue.as_ref().map(|queue| queue.slots))
             .finish()
     }
 }

@@ -1,70 +1,94 @@
 //! The work that a device has before it, to tell how long a newcomer would wait.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::HashMap;
 use std::time::Duration;
 
+use slab::Slab;
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::Priority;
 
-/// In order of arrival.
+/// Waiting calls are kept as sums, so no step grows with the length of the queue.
 #[derive(Default)]
 pub(super) struct Bookings {
-    calls: BTreeMap<u64, Booking>,
-    issued: u64,
+    /// When each running call should end.
+    running: Slab<Instant>,
+    /// How many calls wait and what they cost, by plan and priority.
+    waiting: HashMap<(usize, Priority), (u32, Duration)>,
 }
 
 pub(super) enum Booking {
-    Waiting { lane: usize, priority: Priority, cost: Duration },
-    Running { until: Instant },
+    Waiting { plan: usize, priority: Priority, cost: Duration },
+    Running { key: usize },
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Backlog {
     pub(super) wait: Duration,
-    pub(super) has_line: bool,
+    /// Whether calls wait, beside those that run.
+    pub(super) has_queue: bool,
 }
 
 impl Bookings {
-    /// Adds a booking, or replaces the one that `number` names.
-    pub(super) fn put(&mut self, number: &mut Option<u64>, booking: Booking) {
-        self.issued += 1;
-        self.calls.insert(*number.get_or_insert(self.issued), booking);
+    pub(super) fn add_waiting(
+        &mut self,
+        plan: usize,
+        priority: Priority,
+        cost: Duration,
+    ) -> Booking {
+        let (count, sum) = self.waiting.entry((plan, priority)).or_default();
+        (*count, *sum) = (*count + 1, *sum + cost);
+        Booking::Waiting { plan, priority, cost }
     }
 
-    pub(super) fn cancel(&mut self, number: u64) {
-        self.calls.remove(&number);
+    pub(super) fn add_running(&mut self, until: Instant) -> Booking {
+        Booking::Running { key: self.running.insert(until) }
     }
 
-    /// Deals the calls that are sure to go first over the slots. Other plans' waiting calls are not
-    /// among those: counting them would let one busy plan have all the others refused.
+    pub(super) fn remove(&mut self, booking: Booking) {
+        match booking {
+            Booking::Running { key } => _ = self.running.remove(key),
+            Booking::Waiting { plan, priority, cost } => {
+                match self.waiting.get_mut(&(plan, priority)) {
+                    Some((count @ 2.., sum)) => (*count, *sum) = (*count - 1, *sum - cost),
+                    _ => _ = self.waiting.remove(&(plan, priority)),
+                }
+            }
+        }
+    }
+
+    /// The least time until a slot is free for a newcomer, after the calls that are sure to go first. Other plans'
+    /// waiting calls are not among those: counting them would let one busy plan have all the others refused.
     pub(super) fn ahead_of(
         &self,
-        own_lane: usize,
-        own_priority: Priority,
+        plan: usize,
+        priority: Priority,
         slots: usize,
         now: Instant,
     ) -> Backlog {
-        if self.calls.len() < slots {
+        let levels = [Priority::Low, Priority::Normal, Priority::High]
+            .into_iter()
+            .filter(|&it| it >= priority);
+        let ahead = levels.filter_map(|level| self.waiting.get(&(plan, level)));
+        let (count, cost) =
+            ahead.fold((0, Duration::ZERO), |sum, own| (sum.0 + own.0, sum.1 + own.1));
+        if self.running.len() + (count as usize) < slots {
             return Backlog::default();
         }
-        let running = self.calls.values().filter_map(|booking| match booking {
-            Booking::Running { until } => Some(until.saturating_duration_since(now)),
-            Booking::Waiting { .. } => None,
-        });
-        let idle = std::iter::repeat(Duration::ZERO);
-        let mut free_in: BinaryHeap<_> = running.chain(idle).take(slots).map(Reverse).collect();
-        let mut has_line = false;
-        for booking in self.calls.values() {
-            if let Booking::Waiting { lane, priority, cost } = *booking
-                && (lane == own_lane && priority >= own_priority)
-                && let Some(mut soonest) = free_in.peek_mut()
-            {
-                soonest.0 += cost;
-                has_line = true;
-            }
+        let mut free_in =
+            SmallVec::<[_; 8]>::from_elem(Duration::ZERO, slots.saturating_sub(self.running.len()));
+        free_in.extend(self.running.iter().map(|(_, until)| until.saturating_duration_since(now)));
+        free_in.sort_unstable();
+
+        // The waiting work spreads over the slots as they come free. When the newcomer starts, each other slot may
+        // still have one of those calls.
+        let mut work = cost.saturating_sub(cost / count.max(1) * (slots - 1) as u32);
+        let mut wait = Duration::MAX;
+        for (&free_in, slots) in free_in.iter().zip(1..) {
+            work += free_in;
+            wait = wait.min(work / slots);
         }
-        Backlog { wait: free_in.peek().map_or(Duration::ZERO, |soonest| soonest.0), has_line }
+        Backlog { wait, has_queue: count > 0 }
     }
 }

@@ -1,31 +1,55 @@
+//! What a device is told and offered when it loads a program.
+
+use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::{Attached, Health, Reservation, Workers};
-use crate::engine::{Loaded, Loader};
-use crate::graph::{Node, Origin};
-use crate::{Data, Error, ErrorKind, Graph, Limits, MemoryBudget, Plan, Result};
+use super::attached::DeviceMemory;
+use super::{AttachedDevice, DeviceBinding, Health, Program, Workers};
+use crate::{Data, Error, ErrorKind, MemoryBudget, Result};
+
+/// All that it takes to load one node on a device.
+pub(crate) struct NodeSpec {
+    pub(crate) name: Arc<str>,
+    pub(crate) program: Program,
+    pub(crate) copies: usize,
+    /// For each wired input, its port if it is wired by name, and its value if it is a constant.
+    pub(crate) inputs: Vec<(Option<Arc<str>>, Option<Data>)>,
+    pub(crate) output_count: usize,
+    pub(crate) transfers: Transfers,
+    /// The plan that the node is in, for [`LoadContext::load_graph`].
+    pub(crate) plan: Arc<dyn Any + Send + Sync>,
+    /// Unloading and shutdown wait until these are dropped.
+    pub(crate) _tracked: Arc<[TaskTrackerToken]>,
+}
+
+/// Which tensors need not pass through the host between two nodes.
+#[derive(Clone, Copy)]
+pub(crate) struct Transfers {
+    pub(crate) keeps_resident: bool,
+    pub(crate) copies_peer_to_peer: bool,
+}
 
 /// Where a program is being loaded, and what the executor offers its device.
 pub struct LoadContext<'a> {
-    loader: &'a Loader<'a>,
-    node: &'a Node,
-    device: &'a Attached,
-    reserved: Mutex<Reservation>,
-    inner_plans: Mutex<Vec<Weak<Loaded>>>,
+    pub(crate) node: &'a NodeSpec,
+    pub(crate) binding: &'a DeviceBinding,
+    device: &'a AttachedDevice,
+    reserved: Mutex<DeviceMemory>,
 }
 
 impl<'a> LoadContext<'a> {
-    pub(crate) fn new(loader: &'a Loader<'a>, node: &'a Node, device: &'a Arc<Attached>) -> Self {
-        let reserved = Reservation::new(device).into();
-        Self { loader, node, device, reserved, inner_plans: Mutex::default() }
+    pub(super) fn new(node: &'a NodeSpec, binding: &'a DeviceBinding) -> Self {
+        let device = &binding.device;
+        Self { node, binding, device, reserved: DeviceMemory::new(device).into() }
     }
 
-    /// What the device has claimed and loaded.
-    pub(crate) fn finish(self) -> (Reservation, Vec<Weak<Loaded>>) {
-        (self.reserved.into_inner(), self.inner_plans.into_inner())
+    /// What the device has claimed.
+    pub(super) fn into_memory(self) -> DeviceMemory {
+        self.reserved.into_inner()
     }
 
     /// The name of the node.
@@ -45,7 +69,7 @@ impl<'a> LoadContext<'a> {
 
     /// How many outputs the node names. A kernel without a signature must return that many.
     pub fn output_count(&self) -> usize {
-        self.node.outputs.values().len()
+        self.node.output_count
     }
 
     /// The constant wired to the kernel's input at `index`, or by the name `port`, if it is one.
@@ -53,13 +77,9 @@ impl<'a> LoadContext<'a> {
     /// A device can upload or pack it now: it is the same on every call.
     pub fn constant(&self, index: usize, port: &str) -> Option<&Data> {
         let inputs = &self.node.inputs;
-        let by_position = inputs.get(index).filter(|input| input.port.is_none());
-        let input = by_position
-            .or_else(|| inputs.iter().find(|input| input.port.as_deref() == Some(port)))?;
-        match &self.loader.graph.value(input.value).origin {
-            Origin::Constant(data) => Some(data),
-            Origin::Input | Origin::Node(_) => None,
-        }
+        let by_position = inputs.get(index).filter(|(name, _)| name.is_none());
+        let by_name = || inputs.iter().find(|(name, _)| name.as_deref() == Some(port));
+        by_position.or_else(by_name)?.1.as_ref()
     }
 
     /// Claims `bytes` of the device's [memory](crate::DeviceInfo::memory) until the kernel is dropped
@@ -75,22 +95,6 @@ impl<'a> LoadContext<'a> {
     /// really occupies, and keep the reservation in its kernel.
     pub fn memory(&self) -> &MemoryBudget {
         &self.device.budget
-    }
-
-    /// Loads another graph on the same executor, for the kernel to keep and run with
-    /// [`Call::run`](crate::Call::run). The outer plan is ready only while this one is, and its
-    /// unloading waits for this one's tasks.
-    ///
-    /// # Errors
-    /// As [`Executor::load`](crate::Executor::load).
-    ///
-    /// # Cancel safety
-    /// As [`Executor::load`](crate::Executor::load).
-    pub async fn load_graph(&self, graph: &Graph) -> Result<Plan> {
-        let Loader { executor, family, .. } = self.loader;
-        let plan = Plan::load(executor, graph, Limits::new(), &family.trackers).await?;
-        self.inner_plans.lock().push(Arc::downgrade(&plan.current()));
-        Ok(plan)
     }
 
     /// The handle on which the device reports a fatal fault.

@@ -6,6 +6,8 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
+use crate::kernel::WorkSize;
+
 /// Few, so that the estimates follow a device that slows down or recovers.
 const KEPT: usize = 5;
 /// One sample is no ground for a refusal, since a first call is often slow.
@@ -21,11 +23,20 @@ pub(super) struct Costs(BTreeMap<u32, VecDeque<Sample>>);
 struct Sample {
     /// One more than the size, so never zero.
     weight: f64,
+    /// Whether the size said how much there was to do.
+    is_telling: bool,
+    /// Whether the node has had calls in its device's queue ever since.
+    is_of_busy_period: bool,
     took: Duration,
     ended: Instant,
 }
 
 impl Sample {
+    /// Its seconds, in proportion if it was larger than `size`.
+    fn scaled_down(&self, size: usize) -> f64 {
+        self.took.as_secs_f64() * (weight(size) / self.weight).min(1.0)
+    }
+
     fn is_fresh(&self, now: Instant) -> bool {
         now.saturating_duration_since(self.ended) <= SHELF_LIFE + self.took * 2
     }
@@ -49,18 +60,64 @@ fn quantile(seconds: impl Iterator<Item = f64>, share: f64) -> Option<Duration> 
 }
 
 impl Costs {
-    pub(super) fn record(&mut self, size: usize, took: Duration, ended: Instant) {
+    pub(super) fn record(
+        &mut self,
+        WorkSize { size, is_telling }: WorkSize,
+        took: Duration,
+        ended: Instant,
+    ) {
         let samples = self.0.entry(class(size)).or_default();
         samples.truncate(KEPT - 1);
-        samples.push_front(Sample { weight: weight(size), took, ended });
+        samples.push_front(Sample {
+            weight: weight(size),
+            is_telling,
+            is_of_busy_period: true,
+            took,
+            ended,
+        });
+    }
+
+    pub(super) fn end_busy_period(&mut self) {
+        self.0.values_mut().flatten().for_each(|sample| sample.is_of_busy_period = false);
     }
 
     /// What work of this size cannot be expected to beat: the median of recent work that was no larger.
-    pub(super) fn at_least(&self, size: usize, now: Instant) -> Duration {
-        let scaled = |s: &Sample| s.took.as_secs_f64() * (weight(size) / s.weight).min(1.0);
+    pub(super) fn at_least(&self, size: usize, now: Instant) -> Option<Duration> {
+        self.median_below(size, |sample| sample.is_fresh(now))
+    }
+
+    /// As `at_least`, to refuse others for. Work whose size is hidden says something about the traffic that it came
+    /// with, and nothing about the next.
+    pub(super) fn to_book(&self, size: usize, now: Instant) -> Option<Duration> {
+        self.median_below(size, |it| it.is_fresh(now) && (it.is_telling || it.is_of_busy_period))
+    }
+
+    fn median_below(
+        &self,
+        size: usize,
+        counts: impl Fn(&Sample) -> bool + Copy,
+    ) -> Option<Duration> {
+        let scaled = |sample: &Sample| sample.scaled_down(size);
         let mut no_larger = self.0.range(..=class(size)).rev();
-        let median = |(_, samples)| quantile(fresh(samples, EVIDENCE, now)?.map(scaled), 0.5);
-        no_larger.find_map(median).unwrap_or_default()
+        no_larger
+            .find_map(|(_, samples)| quantile(enough(samples, EVIDENCE, counts)?.map(scaled), 0.5))
+    }
+
+    /// What this work is shown to take at least, so that it may be refused for it: work that was no larger has taken
+    /// that long, and no work of that size or more has lately been quicker.
+    pub(super) fn proven(
+        &self,
+        WorkSize { size, is_telling }: WorkSize,
+        now: Instant,
+    ) -> Option<Duration> {
+        let counts = |sample: &&Sample| is_telling && sample.is_telling && sample.is_fresh(now);
+        let mut no_larger = self.0.range(..=class(size)).rev();
+        let (nearest, _) =
+            no_larger.find(|(_, samples)| samples.iter().filter(counts).count() >= EVIDENCE)?;
+        let no_smaller = self.0.range(nearest..).flat_map(|(_, samples)| samples).filter(counts);
+        // Sizes in one class differ by up to a fifth.
+        let seconds = |it: &Sample| it.scaled_down(size.max(it.weight as usize * 4 / 5));
+        quantile(no_smaller.map(seconds), 0.0)
     }
 
     pub(super) fn typical(&self, size: usize, now: Instant) -> Option<Duration> {
@@ -72,30 +129,38 @@ impl Costs {
         self.estimate(size, 0.75, 1, now)
     }
 
-    /// The median of the slowest class that has been seen lately.
+    /// The median of the slowest class that has been seen lately, in this busy period.
     pub(super) fn slowest(&self, now: Instant) -> Duration {
         let seconds = |sample: &Sample| sample.took.as_secs_f64();
-        let median = |samples| quantile(fresh(samples, EVIDENCE, now)?.map(seconds), 0.5);
+        let median = |samples| {
+            quantile(
+                enough(samples, EVIDENCE, |it| it.is_fresh(now) && it.is_of_busy_period)?
+                    .map(seconds),
+                0.5,
+            )
+        };
         self.0.values().filter_map(median).max().unwrap_or_default()
     }
 
     /// The lower of what the next larger work took, and the next smaller work scaled up.
     fn estimate(&self, size: usize, share: f64, fewest: usize, now: Instant) -> Option<Duration> {
         let scaled = |s: &Sample| s.took.as_secs_f64() * (weight(size) / s.weight).max(1.0);
-        let estimate = |(_, samples)| quantile(fresh(samples, fewest, now)?.map(scaled), share);
+        let estimate = |(_, samples)| {
+            quantile(enough(samples, fewest, |it| it.is_fresh(now))?.map(scaled), share)
+        };
         let smaller = self.0.range(..=class(size)).rev().find_map(estimate);
         smaller.into_iter().chain(self.0.range(class(size)..).find_map(estimate)).min()
     }
 }
 
-/// The samples that still count, if there are at least `fewest`.
-fn fresh(
+/// The samples that count, if there are at least `fewest`.
+fn enough(
     samples: &VecDeque<Sample>,
     fewest: usize,
-    now: Instant,
+    counts: impl Fn(&Sample) -> bool + Copy,
 ) -> Option<impl Iterator<Item = &Sample>> {
-    let fresh = samples.iter().filter(move |sample| sample.is_fresh(now));
-    fresh.clone().nth(fewest - 1).map(|_| fresh)
+    let counting = samples.iter().filter(move |sample| counts(sample));
+    counting.clone().nth(fewest - 1).map(|_| counting)
 }
 
 /// How much longer than foreseen the latest calls have waited. Costs vary, and batches overtake.

@@ -15,16 +15,26 @@ pub struct Health(Arc<Inner>);
 #[derive(Debug)]
 struct Inner {
     device: Arc<str>,
-    /// Mirrors `fault`, so that a healthy device's calls take no lock here.
+    /// Mirrors `state`, so that a healthy device's calls take no lock here.
     is_lost: AtomicBool,
-    fault: Mutex<Option<Error>>,
-    lost: Notify,
+    state: Mutex<State>,
+    changed: Notify,
+}
+
+#[derive(Clone, Debug, Default)]
+enum State {
+    #[default]
+    Healthy,
+    /// It gets no more calls.
+    Withdrawn(Error),
+    /// The calls that it has fail too.
+    Failed(Error),
 }
 
 impl Health {
     pub(super) fn new(device: Arc<str>) -> Self {
-        let (fault, lost) = Default::default();
-        Self(Arc::new(Inner { device, is_lost: false.into(), fault, lost }))
+        let (state, changed) = Default::default();
+        Self(Arc::new(Inner { device, is_lost: false.into(), state, changed }))
     }
 
     /// Reports a fault that no call can survive, from any thread, and returns the
@@ -34,42 +44,73 @@ impl Health {
     /// to another replica if there is one. It must still drop each `Call` once nothing touches that
     /// call's memory, or shutdown waits for it.
     pub fn fail(&self, cause: impl Into<anyhow::Error>) -> Error {
-        let first = self.withdraw(cause);
-        self.0.lost.notify_waiters();
-        first
+        self.lose(cause.into(), State::Failed)
     }
 
     /// As [`Health::fail`], but the calls that the device has may finish, as on a server that drains.
     pub fn withdraw(&self, cause: impl Into<anyhow::Error>) -> Error {
-        let message = format!("device {:?} is lost", self.0.device);
-        let error = Error::caused_by(ErrorKind::DeviceLost, message, cause.into());
-        let mut fault = self.0.fault.lock();
-        self.0.is_lost.store(true, Release);
-        fault.get_or_insert_with(|| error.clone()).clone()
+        self.lose(cause.into(), State::Withdrawn)
     }
 
-    /// Puts the device back in the rotation, for one that can come back, such as a server.
+    /// Puts the device back in the rotation, for one that can come back, such as a server. If it was lost when a
+    /// graph was loaded, that graph's programs are loaded on it once the graph has calls.
     pub fn recover(&self) {
-        let mut fault = self.0.fault.lock();
+        let mut state = self.0.state.lock();
         self.0.is_lost.store(false, Release);
-        let _forgotten = fault.take();
-        drop(fault);
+        let _forgotten = std::mem::take(&mut *state);
+        drop(state);
     }
 
     /// Why the device is lost, if it is.
     #[inline]
     pub fn fault(&self) -> Option<Error> {
-        self.0.is_lost.load(Acquire).then(|| self.0.fault.lock().clone())?
+        match self.state() {
+            State::Healthy => None,
+            State::Withdrawn(fault) | State::Failed(fault) => Some(fault),
+        }
     }
 
-    /// Resolves when the device is lost.
-    pub(crate) async fn lost(&self) -> Error {
+    /// Resolves when the calls that wait for the device must go elsewhere.
+    pub(super) async fn withdrawn(&self) -> Error {
+        self.until(Self::fault).await
+    }
+
+    /// Resolves when the calls in the device must fail.
+    pub(super) async fn failed(&self) -> Error {
+        self.until(
+            |health| if let State::Failed(fault) = health.state() { Some(fault) } else { None },
+        )
+        .await
+    }
+
+    #[inline]
+    fn state(&self) -> State {
+        if self.0.is_lost.load(Acquire) { self.0.state.lock().clone() } else { State::Healthy }
+    }
+
+    fn lose(&self, cause: anyhow::Error, next: fn(Error) -> State) -> Error {
+        let message = format!("device {:?} is lost", self.0.device);
+        let error = Error::caused_by(ErrorKind::DeviceLost, message, cause);
+        let mut state = self.0.state.lock();
+        let first = match &*state {
+            State::Healthy => error.clone(),
+            State::Withdrawn(first) => first.clone(),
+            State::Failed(first) => return first.clone(),
+        };
+        *state = next(first.clone());
+        self.0.is_lost.store(true, Release);
+        drop(state);
+        self.0.changed.notify_waiters();
+        first
+    }
+
+    async fn until(&self, fault: fn(&Self) -> Option<Error>) -> Error {
         loop {
-            let notified = self.0.lost.notified();
-            if let Some(fault) = self.fault() {
+            let changed = self.0.changed.notified();
+            if let Some(fault) = fault(self) {
                 return fault;
             }
-            notified.await;
+            changed.await;
         }
     }
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::Context as _;
+use futures::FutureExt;
+use futures::future::BoxFuture;
 
-use super::Subgraph;
 use crate::{
     Call, Device, DeviceInfo, Kernel, KernelInfo, LoadContext, Program, Reply, Workers, async_trait,
 };
@@ -51,21 +52,32 @@ impl Device for Host {
         program: &Program,
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
-        if let Some(Subgraph(graph)) = program.payload() {
-            return Ok(super::subgraph::kernel(context.load_graph(graph).await?));
-        }
-        let Closure(make_kernel) = program.payload().with_context(|| {
+        let HostPayload(payload) = program.payload().with_context(|| {
             format!("device {:?} runs closures, not {}", context.device(), program.label())
         })?;
-        make_kernel(program, context)
+        payload.load(program, context).await
     }
 }
 
+/// The payload of a program that a [`Host`] runs. It loads its own kernel.
+pub(crate) struct HostPayload(pub(crate) Box<dyn Device>);
+
+/// Makes a kernel that keeps its closure's type, and so boxes only one future for each call.
 type MakeKernel =
     dyn Fn(&Program, &LoadContext<'_>) -> anyhow::Result<Arc<dyn Kernel>> + Send + Sync;
 
-/// A factory, so that each kernel keeps its closure's type and boxes one future a call.
 struct Closure(Box<MakeKernel>);
+
+#[async_trait]
+impl Device for Closure {
+    async fn load(
+        &self,
+        program: &Program,
+        context: &LoadContext<'_>,
+    ) -> anyhow::Result<Arc<dyn Kernel>> {
+        self.0(program, context)
+    }
+}
 
 pub(crate) fn task<F, Fut, R>(closure: F) -> Program
 where
@@ -77,7 +89,7 @@ where
     let payload = Closure(Box::new(move |program, _| {
         Ok(Arc::new(TaskKernel { closure: closure.clone(), info: program.into() }))
     }));
-    Program::new("an async closure", payload).with_default_device(ASYNC)
+    Program::new("an async closure", HostPayload(Box::new(payload))).with_default_device(ASYNC)
 }
 
 pub(crate) fn blocking(
@@ -92,7 +104,7 @@ pub(crate) fn blocking(
             info: program.into(),
         }))
     }));
-    Program::new("a blocking closure", payload).with_default_device(BLOCKING)
+    Program::new("a blocking closure", HostPayload(Box::new(payload))).with_default_device(BLOCKING)
 }
 
 struct TaskKernel<F> {
@@ -100,19 +112,36 @@ struct TaskKernel<F> {
     info: KernelInfo,
 }
 
-#[async_trait]
-impl<F, Fut, R> Kernel for TaskKernel<F>
+/// Names an async closure's future, so that the compiler sees that it borrows nothing.
+trait AsyncClosure: Send + Sync + 'static {
+    type Reply: Into<Reply>;
+    type Future: Future<Output = anyhow::Result<Self::Reply>> + Send;
+
+    fn start(&self, call: Call) -> Self::Future;
+}
+
+impl<F, Fut, R> AsyncClosure for F
 where
     F: Fn(Call) -> Fut + Send + Sync + 'static,
     Fut: Future<Output = anyhow::Result<R>> + Send,
     R: Into<Reply>,
 {
+    type Reply = R;
+    type Future = Fut;
+
+    fn start(&self, call: Call) -> Fut {
+        self(call)
+    }
+}
+
+impl<F: AsyncClosure> Kernel for TaskKernel<F> {
     fn info(&self) -> &KernelInfo {
         &self.info
     }
 
-    async fn call(&self, call: Call) -> anyhow::Result<Reply> {
-        (self.closure)(call).await.map(Into::into)
+    // What `async_trait` would write, less one more future around the closure's, and so one more move of the call.
+    fn call<'a: 'b, 'b>(&'a self, call: Call) -> BoxFuture<'b, anyhow::Result<Reply>> {
+        Box::pin(self.closure.start(call).map(|reply| reply.map(Into::into)))
     }
 }
 

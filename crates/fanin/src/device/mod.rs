@@ -1,31 +1,39 @@
-//! The two traits that put a program on some hardware, engine or service.
+//! Devices, and a call's way to one: the choice of a replica, its queue, a slot, and what calls cost there.
 
 mod attached;
+mod binding;
 mod bookings;
 mod context;
 mod costs;
-mod desk;
 mod health;
 pub(crate) mod host;
 mod info;
+mod late_load;
+mod program;
+mod queue;
+mod replica;
+mod replicas;
 mod slot;
-mod subgraph;
 mod workers;
 
 use std::sync::Arc;
 
-pub(crate) use attached::{Allotment, Attached, Reservation};
+pub(crate) use attached::{AttachedDevice, DeviceConfig};
+pub(crate) use binding::{CostMode, DeviceBinding, InnerPlan, UntimedWait};
 pub use context::LoadContext;
-pub(crate) use desk::{Desk, Foresight, Outlook, Size, Stage};
+pub(crate) use context::{NodeSpec, Transfers};
 pub use health::Health;
 pub use host::Host;
 pub(crate) use info::CpuClaim;
-pub use info::{DeviceInfo, KernelInfo};
-pub(crate) use slot::{Slot, SlotCell, SlotShare};
-pub(crate) use subgraph::Subgraph;
+pub use info::DeviceInfo;
+pub use program::Program;
+pub(crate) use queue::STALL_LIMIT;
+pub(crate) use replica::{Copies, Replica};
+pub(crate) use replicas::{Choice, Replicas};
+pub(crate) use slot::SlotHolder;
 pub use workers::Workers;
 
-use crate::{Call, DType, Program, Reply, TensorMut, async_trait};
+use crate::{DType, Kernel, TensorMut, async_trait};
 
 /// Something that turns programs into kernels: an engine, an accelerator, a remote service.
 ///
@@ -86,7 +94,7 @@ pub trait Device: Send + Sync + 'static {
     ) -> anyhow::Result<Arc<dyn Kernel>>;
 
     /// Zeroed host memory that the device copies from and to faster than other memory, if it has
-    /// any to spare. [`Plan::alloc`](crate::Plan::alloc) and [`Call::alloc_output`] use it for the
+    /// any to spare. [`Plan::alloc`](crate::Plan::alloc) and [`Call::alloc_output`](crate::Call::alloc_output) use it for the
     /// values that the device reads or writes.
     fn alloc_host(&self, _dtype: DType, _shape: &[usize]) -> Option<TensorMut> {
         None
@@ -128,21 +136,3 @@ macro_rules! forward_through {
 }
 
 forward_through!(Arc, Box);
-
-/// A loaded program, called by many runs at once.
-#[async_trait]
-pub trait Kernel: Send + Sync + 'static {
-    /// Everything that the executor knows about the kernel. Read once, at load.
-    fn info(&self) -> &KernelInfo;
-
-    /// Does the node's work for one run. This is polled on a Tokio worker and must not block.
-    ///
-    /// # Errors
-    /// An error or a panic fails the run, unless a layer repeats the call. Its kind is
-    /// [`KernelFailed`](crate::ErrorKind::KernelFailed), or that of an [`Error`](crate::Error) inside.
-    ///
-    /// # Cancel safety
-    /// The future is dropped when its run is cancelled. Work that goes on without it, on a thread
-    /// or an accelerator, must own the [`Call`], and drop it when the work has really ended.
-    async fn call(&self, call: Call) -> anyhow::Result<Reply>;
-}

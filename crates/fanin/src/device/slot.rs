@@ -1,169 +1,201 @@
+//! One call's claim on a device, from the moment that the device is chosen until the work has really ended.
+
+use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::sync::OwnedMutexGuard;
 use tokio::time::Instant;
 
-use super::bookings::Booking;
-use super::{Attached, Desk, Foresight, Size};
-use crate::admission::Pass;
-use crate::engine::Span;
-use crate::{IfBusy, Priority};
+use super::DeviceBinding;
+use super::binding::CallSizes;
+use super::bookings::{Booking, Bookings};
+use crate::base::Clock;
+use crate::kernel::{SharedSlot, SlotShare, TurnGuard};
+use crate::limit::{Permit, Resource};
+use crate::trace::Span;
+use crate::{Call, Result};
 
-/// One call's claim on a device, from the moment that the device is chosen.
 pub(crate) struct Slot {
-    desk: Arc<Desk>,
-    pass: Option<Pass>,
-    /// Counts this call against one copy of its kernel.
-    in_copy: Weak<()>,
-    booking: Option<u64>,
+    pub(crate) binding: Arc<DeviceBinding>,
+    permit: Option<Permit>,
+    booking: Option<Booking>,
     /// When its wait should end.
     due: Option<Instant>,
-    /// Read when the slot is dropped, which is when the work has really ended.
-    stopwatch: Option<(Size, Instant)>,
+    clock: Clock,
+    work: Option<Work>,
+}
+
+/// What a slot has once its call is in the kernel.
+struct Work {
+    /// If the call is timed.
+    started: Option<(CallSizes, Instant)>,
     has_succeeded: bool,
-    /// Keeps the next call of a node that goes in order out until this one has really ended.
-    pub(crate) turn: Option<Arc<OwnedMutexGuard<()>>>,
-    pub(crate) span: Span,
+    _span: Span,
+    /// Counts the call against one copy of its kernel.
+    _copy: Weak<()>,
+    /// Keeps the next call of a node that goes in order out.
+    _turn: Option<TurnGuard>,
 }
 
 impl Slot {
-    pub(crate) fn join(desk: &Arc<Desk>) -> Self {
-        let load = &desk.device.load;
+    /// Fails if `call` is refused early. `may_share` says that it may come to be one of a batch.
+    pub(super) fn new(binding: &Arc<DeviceBinding>, call: &Call, may_share: bool) -> Result<Self> {
+        let due = binding.check_call(call)?;
+        let load = &binding.device.load;
         load.outstanding.fetch_add(1, Relaxed);
         load.last_used.store(load.clock.fetch_add(1, Relaxed) + 1, Relaxed);
-        let (desk, in_copy) = (desk.clone(), Weak::new());
-        Self {
-            desk,
-            pass: None,
-            in_copy,
-            booking: None,
-            due: None,
-            stopwatch: None,
-            has_succeeded: false,
-            turn: None,
-            span: Span::default(),
+        let clock = Clock::of(&call.params().runtime);
+        let mut slot =
+            Self { binding: binding.clone(), permit: None, booking: None, due, clock, work: None };
+        if binding.refuses() && binding.device.queue.is_some() {
+            let cost = binding.book(call, may_share);
+            slot.book(|bookings| {
+                Some(bookings.add_waiting(binding.plan_id(), call.priority_in_queue(), cost))
+            });
         }
+        Ok(slot)
     }
 
-    pub(crate) fn desk(&self) -> &Desk {
-        &self.desk
+    /// Replaces its booking, by which later calls know that it is ahead of them.
+    fn book(&mut self, next: impl FnOnce(&mut Bookings) -> Option<Booking>) {
+        let Some(queue) = &self.binding.device.queue else { return };
+        let mut bookings = queue.bookings.lock();
+        if let Some(booking) = self.booking.take() {
+            bookings.remove(booking);
+        }
+        self.booking = next(&mut bookings);
     }
 
-    pub(crate) fn is_at(&self, desk: &Arc<Desk>) -> bool {
-        Arc::ptr_eq(&self.desk, desk)
-    }
-
-    /// Lets later calls know that this one is ahead of them.
-    pub(crate) fn book(
-        &mut self,
-        size: usize,
-        priority: Priority,
-        may_share: bool,
-        due: Option<Instant>,
-    ) {
-        self.due = due;
-        let (lane, cost) = (self.desk.lane_id(), self.desk.typical(size, may_share));
-        let booking = Booking::Waiting { lane, priority, cost };
-        self.desk.device.bookings.lock().put(&mut self.booking, booking);
-    }
-
-    /// Waits until the device has room, and returns whether there was none at first. `None` if the
-    /// device is lost.
-    pub(crate) async fn admit(&mut self, priority: Priority) -> Option<bool> {
-        let Desk { device, lane, .. } = &*self.desk;
+    /// Waits until the device has room. `false` if it is lost first: it has never seen the call, which is then safe to
+    /// send elsewhere. Fails if the wait has left the call too little time.
+    pub(super) async fn admit(&mut self, call: &Call) -> Result<bool> {
+        let DeviceBinding { device, quota, .. } = &*self.binding;
         let mut has_waited = false;
-        if let Some(queue) = device.queue.as_ref().filter(|_| self.pass.is_none()) {
-            self.pass = queue.try_enter(lane);
-            if self.pass.is_none() {
-                let ticket = queue.join(lane, priority, IfBusy::Wait, None);
-                let ticket = ticket.expect("a device's queue is never closed, and has no bound");
-                self.pass = Some(Pass::Ticket(ticket.clone()));
-                device.unless_lost(ticket.decided()).await.ok()?;
-                has_waited = true;
+        if let Some(queue) = device.queue.as_ref().filter(|_| self.permit.is_none()) {
+            self.permit = queue.try_acquire(quota);
+            if self.permit.is_none() {
+                let _queued = call.activity().queue();
+                let waiting =
+                    pin!(queue.acquire(quota, call.priority_in_queue(), &call.params().runtime));
+                let Ok(permit) = device.unless(device.health.withdrawn(), waiting).await else {
+                    return Ok(false);
+                };
+                (self.permit, has_waited) = (Some(permit), true);
             }
         }
         if let Some(due) = self.due.take() {
-            self.desk.record_wait(due, Instant::now());
+            self.binding.record_wait(due, self.clock.now());
         }
-        self.desk.is_healthy().then_some(has_waited)
-    }
-
-    pub(crate) fn start_timing(&mut self, size: Size) {
-        let now = Instant::now();
-        self.desk.note_start(now);
-        self.stopwatch = Some((size, now));
-        if self.desk.foresight == Foresight::Refuses {
-            let until = now + self.desk.typical(size.call, false);
-            self.desk.device.bookings.lock().put(&mut self.booking, Booking::Running { until });
+        match has_waited.then(|| self.binding.time_budget(call)).flatten() {
+            _ if !self.binding.is_healthy() => Ok(false),
+            Some(budget) if budget.cost >= budget.left => Err(self.binding.too_busy(budget.left)),
+            _ => Ok(true),
         }
     }
 
-    /// Counts the call, and shares the slot through `cell`, which is reused if it is free.
-    pub(crate) fn begin(mut self, copy: &Arc<()>, cell: &mut Option<SlotCell>) -> [SlotShare; 2] {
-        self.desk.device.load.calls.fetch_add(1, Relaxed);
-        self.in_copy = Arc::downgrade(copy);
-        cell.take_if(|cell| Arc::strong_count(cell) > 1);
-        let cell = cell.get_or_insert_default();
-        *cell.lock() = Shared { slot: Some(self), has_two_holders: true };
-        [SlotShare(cell.clone()), SlotShare(cell.clone())]
+    /// `call` goes into the kernel whose calls `copy` counts.
+    pub(super) fn begin(&mut self, call: &Call, copy: &Arc<()>) {
+        let started = self.binding.is_timed().then(|| {
+            let now = self.clock.now();
+            let (sizes, cost) = self.binding.note_start(call, now);
+            if self.booking.is_some() {
+                self.book(|bookings| Some(bookings.add_running(now + cost)));
+            }
+            (sizes, now)
+        });
+        let device = &self.binding.device;
+        device.load.calls.fetch_add(1, Relaxed);
+        self.work = Some(Work {
+            started,
+            has_succeeded: false,
+            _span: call.probes().map(|probes| probes.call(&device.name)).unwrap_or_default(),
+            _copy: Arc::downgrade(copy),
+            _turn: call.run_handle().turn(call.node_id()),
+        });
     }
 }
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        let Desk { device, lane, .. } = &*self.desk;
-        drop(std::mem::take(&mut self.span));
-        if let Some((size, started)) = self.stopwatch {
-            self.desk.record(size, started, self.has_succeeded);
+        if let Some(Work { started: Some((sizes, start)), has_succeeded, .. }) = self.work {
+            let now = self.clock.now();
+            self.binding.record(sizes, now - start, has_succeeded, now);
         }
+        self.work = None;
         // A wait that was given up shows something only if it was overdue.
-        if let Some(due) = self.due.filter(|&due| due < Instant::now()) {
-            self.desk.record_wait(due, Instant::now());
+        if let Some(due) = self.due.filter(|&due| due < self.clock.now()) {
+            self.binding.record_wait(due, self.clock.now());
         }
-        if let Some(booking) = self.booking {
-            device.bookings.lock().cancel(booking);
+        if self.booking.is_some() {
+            self.book(|_| None);
+            self.binding.unbook();
         }
-        self.in_copy = Weak::new();
+        let DeviceBinding { device, quota, .. } = &*self.binding;
         device.load.outstanding.fetch_sub(1, Relaxed);
         // Last, so that the next call finds this copy free and this cost known.
-        if let Some((queue, pass)) = device.queue.as_ref().zip(self.pass.take()) {
-            queue.leave(lane, pass);
+        if let Some((queue, permit)) = device.queue.as_ref().zip(self.permit.take()) {
+            queue.release(quota, permit);
         }
     }
 }
 
-pub(crate) type SlotCell = Arc<Mutex<Shared>>;
+/// The slot, and how many of its two holders are left.
+#[derive(Default)]
+struct SlotCell(Mutex<(Option<Slot>, u8)>);
+
+impl SharedSlot for SlotCell {
+    fn release(&self) {
+        let mut cell = self.0.lock();
+        cell.1 -= 1;
+        let slot = if cell.1 == 0 { cell.0.take() } else { None };
+        drop(cell);
+        drop(slot);
+    }
+
+    fn resource(&self) -> Option<Arc<Resource>> {
+        self.0.lock().0.as_ref()?.binding.device.slots().cloned()
+    }
+}
+
+/// The half of a [`SharedSlot`] that stays with whoever awaits the kernel. It can serve call after call.
+#[derive(Default)]
+pub(crate) struct SlotHolder(Mutex<Holder>);
 
 #[derive(Default)]
-pub(crate) struct Shared {
-    slot: Option<Slot>,
-    has_two_holders: bool,
+struct Holder {
+    cell: Option<Arc<SlotCell>>,
+    is_holding: bool,
 }
 
-/// Half of a slot. The kernel's future has one and its `Call` the other, as either may go first: a
-/// closure can drop its call and work on, and a thread can outlast a dropped future.
-pub(crate) struct SlotShare(SlotCell);
-
-impl SlotShare {
-    pub(crate) fn note_success(&self) {
-        self.0.lock().slot.iter_mut().for_each(|slot| slot.has_succeeded = true);
+impl SlotHolder {
+    /// Returns the call's half. The last slot must have been released.
+    pub(super) fn hold(&self, slot: Slot) -> SlotShare {
+        let Holder { cell, is_holding } = &mut *self.0.lock();
+        cell.take_if(|cell| Arc::strong_count(cell) > 1);
+        let cell = cell.get_or_insert_default();
+        (*cell.0.lock(), *is_holding) = ((Some(slot), 2), true);
+        SlotShare(cell.clone())
     }
 
-    /// The device, if others have to wait for this slot.
-    pub(crate) fn limited_device(&self) -> Option<Arc<Attached>> {
-        let shared = self.0.lock();
-        Some(&shared.slot.as_ref()?.desk.device).filter(|device| device.queue.is_some()).cloned()
+    pub(super) fn note_success(&self) {
+        if let Some(cell) = &self.0.lock().cell
+            && let Some(Slot { work: Some(work), .. }) = &mut cell.0.lock().0
+        {
+            work.has_succeeded = true;
+        }
+    }
+
+    pub(crate) fn release(&self) {
+        let Holder { cell, is_holding } = &mut *self.0.lock();
+        if let Some(cell) = cell.as_ref().filter(|_| std::mem::take(is_holding)) {
+            cell.release();
+        }
     }
 }
 
-impl Drop for SlotShare {
+impl Drop for SlotHolder {
     fn drop(&mut self) {
-        let mut shared = self.0.lock();
-        let is_last = !std::mem::take(&mut shared.has_two_holders);
-        let slot = shared.slot.take_if(|_| is_last);
-        drop(shared);
-        drop(slot);
+        self.release();
     }
 }

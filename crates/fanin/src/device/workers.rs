@@ -1,13 +1,12 @@
 use std::num::NonZeroUsize;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use fanin_pool::{CarriedSpan, Pool};
 use tokio::sync::Semaphore;
-use tokio_util::task::AbortOnDropHandle;
 use tracing::Span;
 
-use crate::engine::{self, InsideNode};
+use crate::base::{Tasks, catch_panic};
+use crate::kernel::InsideKernel;
 use crate::trace::Phase;
 use crate::{Call, Error, Reply};
 
@@ -19,7 +18,7 @@ pub struct Workers(Threads);
 #[derive(Clone, Debug)]
 enum Threads {
     Pool(Pool),
-    Tokio(Arc<Semaphore>),
+    Tokio(Arc<Semaphore>, Tasks),
 }
 
 impl Workers {
@@ -27,8 +26,8 @@ impl Workers {
         Self(Threads::Pool(pool))
     }
 
-    pub(crate) fn on_tokio(threads: NonZeroUsize) -> Self {
-        Self(Threads::Tokio(Arc::new(Semaphore::new(threads.get()))))
+    pub(crate) fn on_tokio(threads: NonZeroUsize, tasks: Tasks) -> Self {
+        Self(Threads::Tokio(Arc::new(Semaphore::new(threads.get())), tasks))
     }
 
     /// Moves `call` to a thread and runs `work` there, unless the run is cancelled first.
@@ -50,22 +49,20 @@ impl Workers {
             if call.is_cancelled() {
                 return Err(Error::cancelled().into());
             }
-            let _inside = InsideNode::of(call.lease().plan.executor.id());
-            let _working = engine::Span::named(&call, Phase::Job, call.node());
-            catch_unwind(AssertUnwindSafe(|| work(&mut call)))
-                .unwrap_or_else(|payload| Err(Error::from_panic(&*payload).into()))
+            let _inside = InsideKernel::enter(call.resources());
+            let _working = call.span_of(Phase::Job, call.node());
+            catch_panic(|| Ok(work(&mut call)))?
         };
         match &self.0 {
             Threads::Pool(pool) => pool.spawn(job).await?,
-            Threads::Tokio(threads) => {
+            Threads::Tokio(threads, tasks) => {
                 let thread = threads.clone().acquire_owned().await?;
                 let span = CarriedSpan::capture(Span::none);
-                let job = tokio::task::spawn_blocking(move || {
+                let job = tasks.spawn_blocking(move || {
                     let _thread = thread;
                     CarriedSpan::within(span.as_ref(), job)
                 });
-                // The job catches its own panics, so only a stopping runtime can fail the join.
-                AbortOnDropHandle::new(job).await.map_err(|_| Error::runtime_stopped())?
+                job.await?
             }
         }
     }

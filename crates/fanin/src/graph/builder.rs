@@ -8,13 +8,13 @@ use super::{
     Definition, FirstPresent, Graph, Inputs, Names, Node, NodeBuilder, NodeId, Origin, Value,
     ValueId, ValueInfo,
 };
+use crate::base::error;
 use crate::device::host;
-use crate::error::error;
 use crate::{Call, Data, Error, Port, Program, Reply, Result, Spec, Type};
 
 /// Builds a [`Graph`]. Mistakes are kept until [`GraphBuilder::build`], which reports the first.
 ///
-/// Every value has a name that requests can use. A node's [`output`](NodeBuilder::output) is named
+/// Every value has a name, by which requests can ask for it. A node's [`output`](NodeBuilder::output) is named
 /// after the node, and each of its [`outputs`](NodeBuilder::outputs) `node.output`.
 #[derive(Debug)]
 #[must_use]

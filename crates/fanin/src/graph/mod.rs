@@ -5,6 +5,8 @@ mod inputs;
 mod key;
 mod names;
 mod node_builder;
+pub(crate) mod outputs;
+pub(crate) mod request;
 mod value;
 
 use std::fmt;
@@ -18,15 +20,9 @@ pub(crate) use names::Names;
 pub use node_builder::NodeBuilder;
 pub use value::{Condition, Value};
 
-use crate::error::error;
+use crate::base::{NodeId, ValueId, error};
 use crate::layer::Layers;
-use crate::outline::Outline;
 use crate::{Data, Port, Program, Result};
-
-/// An index into a graph's nodes, which stand in dependency order.
-pub(crate) type NodeId = usize;
-/// An index into a graph's values.
-pub(crate) type ValueId = usize;
 
 /// A checked, immutable description of some work. Cheap to clone.
 ///
@@ -143,11 +139,6 @@ impl Graph {
             return Err(error!(InvalidInput, "{name:?} is {actual}, not {asked}"));
         }
         Ok(Value::new(self.0.names.graph_id, id))
-    }
-
-    /// What it consists of, to list or to draw.
-    pub fn outline(&self) -> Outline {
-        Outline::unloaded(self)
     }
 
     pub(crate) fn nodes(&self) -> &[Node] {

@@ -2,7 +2,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Selector, ValueId};
-use crate::error::{error, listing};
+use crate::base::{error, listing};
 use crate::{Error, Result};
 
 /// How many replaced graphs' handles a plan still understands, beside those of its first.

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Condition, GraphBuilder, Node, NodeInput, NodeOutputs, Origin, Value, ValueId};
-use crate::error::error;
+use crate::base::error;
 use crate::layer::{Layer, Layers};
 use crate::{Batching, Port, Program, Retry, Tensor, TensorMut, Type};
 

@@ -2,7 +2,7 @@
 //!
 //! [`Retry`], attempt time-outs and [`Batching`] are layers, and use only what is public here and on
 //! [`Call`]. A layer derives calls from the one that it is given, with [`Call::fork`],
-//! [`Call::with_inputs`] and [`Call::merge`], so that they keep the run's terms.
+//! [`Call::with_inputs`] and [`Call::merge`], so that they keep the run's deadline, priority and context.
 //!
 //! ```
 //! use std::sync::Arc;

@@ -2,10 +2,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::{BoxFuture, poll_fn};
 use tokio::time::Instant;
 
-use crate::engine::{Choice, Replicas};
-use crate::{Call, Kernel, KernelInfo, Port, Reply, Result, async_trait};
+use crate::device::{Choice, Replicas, SlotHolder};
+use crate::kernel::CallToken;
+use crate::{Call, Error, Kernel, KernelInfo, Port, Reply, Result};
 
 /// The node that a layer wraps: its wiring, its devices, and what its calls cost. Cheap to clone.
 #[derive(Clone)]
@@ -30,7 +33,7 @@ pub struct SiteInput {
 /// Room for one call on one of a node's devices, from [`Site::reserve`]. Give it to a call with
 /// [`Call::with_slot`], or drop it to free it.
 #[must_use = "dropping it frees the slot"]
-pub struct ReservedSlot(pub(crate) Choice);
+pub struct ReservedSlot(Choice);
 
 impl Site {
     pub(crate) fn new(node: Arc<str>, inputs: Vec<Option<SiteInput>>, replicas: Replicas) -> Self {
@@ -49,15 +52,19 @@ impl Site {
 
     /// Whether some device that is not lost has yet to [fail](Call::avoid_last_device) `call`.
     pub fn has_untried_device(&self, call: &Call) -> bool {
-        let mut desks = self.0.replicas.desks().enumerate();
-        desks.any(|(index, desk)| desk.is_healthy() && call.failures_at(index) == 0)
+        self.0.replicas.usable().any(|(index, _)| call.failures_at(index) == 0)
     }
 
     /// What a call of this [size](Call::size) has lately taken at least, on the fastest device. Zero
     /// if there is no evidence.
     pub fn least_cost(&self, size: usize) -> Duration {
-        let healthy = self.0.replicas.desks().filter(|desk| desk.is_healthy());
-        healthy.map(|desk| desk.at_least(size, Instant::now())).min().unwrap_or_default()
+        let now = Instant::now();
+        self.0
+            .replicas
+            .usable()
+            .map(|(_, binding)| binding.at_least(size, now))
+            .min()
+            .unwrap_or_default()
     }
 
     /// Chooses a device for `call` and waits in its queue, as the call itself would.
@@ -78,7 +85,12 @@ impl Site {
     }
 
     pub(super) fn has_fallback(&self) -> bool {
-        self.0.replicas.desks().any(|desk| desk.is_fallback)
+        self.0.replicas.bindings().any(|binding| binding.is_fallback)
+    }
+
+    /// Whether calls may have to wait for one of its devices.
+    pub(super) fn has_queue(&self) -> bool {
+        self.0.replicas.bindings().any(|binding| binding.device.slots().is_some())
     }
 
     /// What the innermost layer wraps.
@@ -90,7 +102,33 @@ impl Site {
 impl ReservedSlot {
     /// What most calls of this [size](Call::size) stay under on the slot's device, once it has had one.
     pub fn likely_cost(&self, size: usize) -> Option<Duration> {
-        self.0.desk().at_most(size)
+        self.0.slot.binding.at_most(size, Instant::now())
+    }
+}
+
+impl Call {
+    /// Sends the call to the device on which `slot` is reserved, without queueing again.
+    #[must_use]
+    pub fn with_slot(mut self, slot: ReservedSlot) -> Self {
+        self.set_reservation(slot.0);
+        self
+    }
+}
+
+/// Cancels a call whose future a layer drops. The run goes on, so the device would not hear of it otherwise.
+struct CancelOnDrop(Option<Arc<CallToken>>);
+
+impl CancelOnDrop {
+    fn disarm(mut self) {
+        self.0 = None;
+    }
+}
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        if let Some(token) = &self.0 {
+            token.cancel();
+        }
     }
 }
 
@@ -99,18 +137,39 @@ struct Dispatch {
     info: KernelInfo,
 }
 
-#[async_trait]
 impl Kernel for Dispatch {
     fn info(&self) -> &KernelInfo {
         &self.info
     }
 
-    async fn call(&self, mut call: Call) -> anyhow::Result<Reply> {
-        // The run goes on when a layer drops this future, so the device must hear of it otherwise.
-        let abandoned = call.own_token().drop_guard();
-        let reply = self.site.0.replicas.call(call, &mut None).await;
-        abandoned.disarm();
-        reply
+    // Not an `async fn`, so that a closure's call does not make and move the large future of the other way.
+    fn call<'a: 'b, 'b>(&'a self, mut call: Call) -> BoxFuture<'b, anyhow::Result<Reply>> {
+        let (abandoned, replicas) = (CancelOnDrop(Some(call.own_token())), &self.site.0.replicas);
+        let Some((kernel, binding)) = replicas.inline_kernel(&call) else {
+            return Box::pin(async move {
+                let reply = replicas.call(call, &SlotHolder::default()).await;
+                abandoned.disarm();
+                reply
+            });
+        };
+        Box::pin(async move {
+            call.note_queued_at(0);
+            if call.is_cancelled() {
+                return Err(Error::cancelled().into());
+            }
+            let _computing = call.probes().map(|probes| probes.call(&binding.device.name));
+            let (mut calling, mut waiting) = (kernel.call(call), None);
+            let reply = poll_fn(|cx| {
+                let polled = calling.poll_unpin(cx);
+                if polled.is_pending() {
+                    waiting.get_or_insert_with(|| binding.untimed_wait());
+                }
+                polled
+            });
+            let reply = reply.await;
+            abandoned.disarm();
+            reply
+        })
     }
 }
 
@@ -122,6 +181,6 @@ impl fmt::Debug for Site {
 
 impl fmt::Debug for ReservedSlot {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("ReservedSlot").field(&self.0.desk().device.name).finish()
+        f.debug_tuple("ReservedSlot").field(&self.0.slot.binding.device.name).finish()
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 use tokio::time::{Instant, timeout_at};
 
 use super::{Layer, Site};
-use crate::error::error;
+use crate::base::error;
 use crate::{Call, Error, ErrorKind, Kernel, KernelInfo, Reply, async_trait};
 
 pub(super) struct AttemptTimeout(pub(super) Duration);

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::ledger::Ledger;
-use crate::error::error;
+use crate::base::error;
 use crate::{Error, Result, Tensor};
 
 /// Smaller buffers are left to the budget's headroom, which spares most calls a shared counter.

@@ -3,18 +3,14 @@
 //! With the feature `metrics`, an executor that [measures](crate::ExecutorBuilder::measure) also reports to
 //! the recorder of the `metrics` crate that is installed when a graph is loaded.
 
-mod facade;
-mod histogram;
-mod meters;
+mod figures;
 mod prometheus;
-mod series;
 
-pub use histogram::Histogram;
-pub(crate) use meters::{Meters, NodeMeter, PlanMeter, Registry};
 pub use prometheus::prometheus;
 
+pub use crate::observe::{Histogram, NodeMetrics, PlanMetrics};
 use crate::queue::Queue;
-use crate::{DeviceStatus, ErrorKind, Gauges};
+use crate::{DeviceStatus, Executor, Gauges};
 
 /// A snapshot of an executor.
 #[derive(Clone, Debug)]
@@ -28,45 +24,7 @@ pub struct Metrics {
     pub queues: Vec<QueueMetrics>,
     /// What is in flight and what is pooled.
     pub gauges: Gauges,
-    pub(crate) label: Option<String>,
-}
-
-/// All plans whose first graph has one name, for as long as one of them exists.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct PlanMetrics {
-    /// That name.
-    pub name: String,
-    /// Runs that gave their outputs.
-    pub succeeded: u64,
-    /// The others, refused ones included.
-    pub failed: Vec<(ErrorKind, u64)>,
-    /// Admitted runs whose work has not ended.
-    pub running: usize,
-    /// Runs that wait for admission.
-    pub queued: usize,
-    /// Seconds from the start of a successful run to its answer.
-    pub time: Histogram,
-    /// Seconds that runs waited for admission.
-    pub admission: Histogram,
-    /// By name.
-    pub nodes: Vec<NodeMetrics>,
-}
-
-/// One node of a plan.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct NodeMetrics {
-    /// Its name.
-    pub name: String,
-    /// Seconds that runs waited for its device.
-    pub waiting: Histogram,
-    /// Seconds for each call. A batch is one.
-    pub computing: Histogram,
-    /// How many runs shared each call.
-    pub batch_size: Histogram,
-    /// Runs that failed here.
-    pub failures: u64,
+    label: Option<String>,
 }
 
 /// One data queue.
@@ -79,6 +37,15 @@ pub struct QueueMetrics {
     pub len: usize,
     /// How many it holds.
     pub capacity: usize,
+}
+
+impl Executor {
+    /// A snapshot of [`Executor::gauges`] and [`Executor::devices`], and of every plan if the executor
+    /// [measures](crate::ExecutorBuilder::measure).
+    pub fn metrics(&self) -> Metrics {
+        let (plans, devices, gauges) = (self.plan_metrics(), self.devices(), self.gauges());
+        Metrics { plans, devices, queues: Vec::new(), gauges, label: None }
+    }
 }
 
 impl Metrics {
@@ -106,11 +73,11 @@ impl Metrics {
     #[cfg(feature = "metrics")]
     pub fn publish(&self) {
         self.sampled(|series, labels, value| {
-            facade::Facade::new(series, &self.labels(labels)).set(value)
+            crate::observe::Facade::new(series, &self.labels(labels)).set(value)
         });
     }
 
-    fn labels<'a>(&'a self, own: series::Labels<'a>) -> Vec<(&'static str, &'a str)> {
+    fn labels<'a>(&'a self, own: figures::Labels<'a>) -> Vec<(&'static str, &'a str)> {
         let executor = self.label.as_deref().map(|label| ("executor", label));
         executor.into_iter().chain(own.iter().copied()).collect()
     }

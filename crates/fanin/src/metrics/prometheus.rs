@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::Metrics;
-use super::series::{Figure, Kind, Labels, Series};
+use super::figures::{Figure, Labels};
+use crate::observe::series::{Kind, Series};
 
 /// The snapshots in Prometheus's text format. If there are several, [label](Metrics::labelled) them.
 pub fn prometheus(snapshots: &[Metrics]) -> String {

@@ -14,11 +14,12 @@ mod text;
 use std::time::Duration;
 
 use self::figure::Figure;
-use crate::graph::{Node, NodeOutputs, Origin, ValueId};
+use crate::base::ValueId;
+use crate::graph::{Node, NodeOutputs, Origin};
 use crate::trace::Trace;
-use crate::{Graph, Port, Program};
+use crate::{Graph, Plan, Port, Program};
 
-/// From [`Graph::outline`], or with the types that kernels declare from [`Plan::outline`](crate::Plan::outline).
+/// From [`Graph::outline`], or with the types that kernels declare from [`Plan::outline`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Outline {
@@ -58,9 +59,24 @@ pub struct NodeOutline {
     pub time: Option<Duration>,
 }
 
+impl Graph {
+    /// What it consists of, to list or to draw.
+    pub fn outline(&self) -> Outline {
+        Outline::unloaded(self)
+    }
+}
+
+impl Plan {
+    /// What its graph consists of, to list or to draw.
+    pub fn outline(&self) -> Outline {
+        let plan = &self.current().compiled;
+        Outline::new(&plan.graph, &plan.ports)
+    }
+}
+
 impl Outline {
     /// `ports` has one for each value.
-    pub(crate) fn new(graph: &Graph, ports: &[Port]) -> Self {
+    fn new(graph: &Graph, ports: &[Port]) -> Self {
         let name = |value: ValueId| ports[value].name.to_string();
         let node = |node: &Node| {
             let default = node.program.default_device().filter(|_| node.devices.is_empty());
@@ -96,7 +112,7 @@ impl Outline {
     }
 
     /// With the types that programs declare before they are loaded.
-    pub(crate) fn unloaded(graph: &Graph) -> Self {
+    fn unloaded(graph: &Graph) -> Self {
         let mut ports: Vec<_> = graph.values().iter().map(|value| value.port.clone()).collect();
         for node in graph.nodes() {
             let declared = node.program.signature().map_or(&[][..], |it| it.outputs());

@@ -11,10 +11,10 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::Notify;
 use tokio::task::coop;
 
-use super::line::{Ticket, Wakers};
 use super::state::{State, Want};
+use super::waiters::{Ticket, Wakers};
 use super::{QueueOptions, Uploader};
-use crate::error::error;
+use crate::base::error;
 use crate::{Error, ErrorKind};
 
 /// A handle's hold on its queue. An `Upload` holds the channel alone, so that an uploader is never
@@ -110,7 +110,7 @@ impl Channel {
         }
     }
 
-    /// Makes `attempt` if it is this waiter's turn, and otherwise leaves `waker` in the line.
+    /// Makes `attempt` if it is this waiter's turn, and otherwise leaves `waker` among the waiters.
     #[inline]
     pub(super) fn poll<T>(
         &self,
@@ -120,15 +120,15 @@ impl Channel {
         attempt: impl FnOnce(&mut State) -> Poll<T>,
     ) -> Poll<T> {
         let mut state = self.state.0.lock();
-        if state.line(want).ahead_of(*ticket) < state.available(want)
+        if state.waiters(want).ahead_of(*ticket) < state.available(want)
             && let Poll::Ready(output) = attempt(&mut state)
         {
-            let _displaced = state.line(want).leave(ticket);
-            state.line(want).was_cut = false;
+            let _displaced = state.waiters(want).leave(ticket);
+            state.waiters(want).was_overtaken = false;
             unlock_and_wake(state);
             return Poll::Ready(output);
         }
-        let _displaced = state.line(want).wait(ticket, waker);
+        let _displaced = state.waiters(want).wait(ticket, waker);
         drop(state);
         Poll::Pending
     }
@@ -194,7 +194,7 @@ impl Channel {
     #[inline]
     pub(super) fn leave(&self, want: Want, ticket: &mut Option<Ticket>) {
         if ticket.is_some() {
-            self.change(|state| state.line(want).leave(ticket));
+            self.change(|state| state.waiters(want).leave(ticket));
         }
     }
 }

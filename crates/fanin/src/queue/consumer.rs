@@ -10,9 +10,9 @@ use futures::{Stream, TryStreamExt};
 
 use super::Batch;
 use super::channel::{Channel, Link};
-use super::line::Ticket;
 use super::state::{Serial, State, Want};
-use crate::error::error;
+use super::waiters::Ticket;
+use crate::base::error;
 use crate::{Call, Error, ErrorKind, Program, Reply, Request, Result, Signature, Spec};
 
 /// Empties a queue, from [`Queue::consumer`](super::Queue::consumer). Each batch goes to one

@@ -7,7 +7,7 @@ use super::factory::HostFactory;
 use super::options::HOST;
 use super::state::State;
 use super::{Consumer, Producer, QueueFactory, QueueOptions, Unanswered};
-use crate::error::error;
+use crate::base::error;
 use crate::{Error, ErrorKind, Result};
 
 /// A bounded queue of batches, on which producers and consumers are opened. Cheap to clone.

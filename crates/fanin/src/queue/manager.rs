@@ -11,7 +11,7 @@ use super::channel::Channel;
 use super::factory::HostFactory;
 use super::options::HOST;
 use super::{Queue, QueueFactory, QueueOptions, Unanswered};
-use crate::error::{error, listing};
+use crate::base::{error, listing};
 use crate::{Error, Result};
 
 /// Keeps queues by name, and a factory for each device that stages batches. Clones are the same

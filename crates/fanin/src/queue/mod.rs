@@ -19,23 +19,23 @@
 //! # Ok(()) }
 //! ```
 
-mod batch;
 mod channel;
 mod consumer;
 mod factory;
 mod handle;
-mod line;
 mod manager;
 mod options;
 mod producer;
 mod state;
 mod unanswered;
+mod waiters;
 
-pub use batch::Batch;
 pub use consumer::{Consumer, Front};
 pub use factory::{QueueFactory, Upload, Uploader};
 pub use handle::Queue;
 pub use manager::QueueManager;
 pub use options::QueueOptions;
-pub use producer::{Producer, PushError};
+pub use producer::Producer;
 pub use unanswered::Unanswered;
+
+pub use crate::base::{Batch, PushError};

@@ -1,8 +1,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::error::listing;
-use crate::signature::Checker;
+use crate::base::Checker;
+use crate::base::listing;
 use crate::{Dim, Port, Spec, Tensor};
 
 /// The device whose factory every manager has.

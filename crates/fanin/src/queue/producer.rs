@@ -7,10 +7,10 @@ use std::time::Duration;
 use futures::Sink;
 
 use super::channel::Link;
-use super::line::Ticket;
 use super::state::{Content, State, Want};
+use super::waiters::Ticket;
 use super::{Batch, Upload};
-use crate::error::error;
+use crate::base::{PushError, error};
 use crate::{Error, ErrorKind, Result, Spec};
 
 /// Fills a queue, from [`Queue::producer`](super::Queue::producer). Pushes are served in order of
@@ -129,7 +129,7 @@ impl Producer {
         let mut offer = Offer::new(self, batch);
         offer.check()?;
         let offered = self.channel.change(|state| {
-            if state.line(Want::Room).ahead_of(None) < state.available(Want::Room) {
+            if state.waiters(Want::Room).ahead_of(None) < state.available(Want::Room) {
                 offer.make(state)
             } else {
                 Poll::Pending
@@ -298,48 +298,5 @@ impl Drop for Producer {
 impl fmt::Debug for Producer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Producer({:?} of queue {:?})", self.name, self.channel.name)
-    }
-}
-
-/// A batch that a queue refused, and why.
-#[derive(Clone, Debug)]
-pub struct PushError {
-    error: Error,
-    /// Always there. It is `None` only in the callers, once a batch is accepted.
-    batch: Option<Batch>,
-}
-
-impl PushError {
-    /// What kind of thing went wrong.
-    pub fn kind(&self) -> ErrorKind {
-        self.error.kind()
-    }
-
-    /// Why the batch was refused.
-    pub fn error(&self) -> &Error {
-        &self.error
-    }
-
-    /// The batch, untouched.
-    pub fn into_batch(self) -> Batch {
-        self.batch.expect("a refused batch was never taken")
-    }
-}
-
-impl From<PushError> for Error {
-    fn from(refused: PushError) -> Self {
-        refused.error
-    }
-}
-
-impl fmt::Display for PushError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.error.fmt(f)
-    }
-}
-
-impl std::error::Error for PushError {
-    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
-        self.error.source()
     }
 }

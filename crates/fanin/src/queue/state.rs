@@ -7,7 +7,7 @@ use std::task::Poll;
 use slab::Slab;
 
 use super::Batch;
-use super::line::{Line, Wakers};
+use super::waiters::{Waiters, Wakers};
 use crate::{Error, Result, Spec};
 
 /// A batch's number in order of acceptance.
@@ -56,7 +56,7 @@ pub(super) struct State {
     /// Why no more batches are accepted. The first cause stays.
     pub(super) stop: Option<Error>,
     pub(super) is_closed: bool,
-    lines: [Line; 3],
+    waiters: [Waiters; 3],
 }
 
 impl State {
@@ -65,8 +65,8 @@ impl State {
     }
 
     #[inline]
-    pub(super) fn line(&mut self, want: Want) -> &mut Line {
-        &mut self.lines[want as usize]
+    pub(super) fn waiters(&mut self, want: Want) -> &mut Waiters {
+        &mut self.waiters[want as usize]
     }
 
     /// How many of those who want this could have an answer now.
@@ -80,23 +80,23 @@ impl State {
         }
     }
 
-    /// Whether a `Stream` or `Sink` may go now. It alternates with the line, so that neither starves.
+    /// Whether a `Stream` or `Sink` may go now. It alternates with the waiters, so that neither starves.
     pub(super) fn may_cut_in(&mut self, want: Want) -> bool {
         let available = self.available(want);
-        let line = self.line(want);
-        line.ahead_of(None) < available
-            || available > 0 && !std::mem::replace(&mut line.was_cut, true)
+        let waiters = self.waiters(want);
+        waiters.ahead_of(None) < available
+            || available > 0 && !std::mem::replace(&mut waiters.was_overtaken, true)
     }
 
     #[inline]
     pub(super) fn has_sleepers(&self) -> bool {
-        self.lines.iter().any(Line::has_sleepers)
+        self.waiters.iter().any(Waiters::has_sleepers)
     }
 
     pub(super) fn wake_those_due(&mut self, wakers: &mut Wakers) {
         for want in [Want::Room, Want::Batch, Want::Change] {
             let available = self.available(want);
-            self.line(want).wake_first(available, wakers);
+            self.waiters(want).wake_first(available, wakers);
         }
     }
 

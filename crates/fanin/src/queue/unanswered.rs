@@ -2,7 +2,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::Queue;
-use crate::error::listing;
+use crate::base::listing;
 
 /// Who had not answered a close or a shutdown at its limit.
 #[derive(Clone, Debug)]

@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -19,8 +19,10 @@ use crate::{
 pub struct MockDevice {
     info: DeviceInfo,
     uninterruptible: bool,
-    nodes: Arc<Mutex<HashMap<String, MockNode>>>,
+    nodes: Arc<Mutex<BTreeMap<String, MockNode>>>,
     log: Log,
+    /// The names of the nodes that have been loaded on it.
+    loaded: Arc<Mutex<BTreeSet<String>>>,
     /// Has one weak reference for each live kernel.
     kernels: Arc<()>,
     /// One for each executor that has loaded something on it.
@@ -51,6 +53,21 @@ impl MockDevice {
     /// The script for the nodes called `name`, loaded or not.
     pub fn node(&self, name: &str) -> MockNode {
         self.nodes.lock().entry(name.to_owned()).or_default().clone()
+    }
+
+    /// Checks that every name given to [`MockDevice::node`] is that of a node which has been loaded here. A script
+    /// under a misspelt name does nothing, so a test can pass without testing what it means to.
+    ///
+    /// # Panics
+    /// If there is another name. The message lists those, and the nodes.
+    #[track_caller]
+    pub fn assert_scripts_match_nodes(&self) {
+        let (scripts, loaded) = (self.nodes.lock(), self.loaded.lock());
+        let unused: Vec<_> = scripts.keys().filter(|name| !loaded.contains(*name)).collect();
+        assert!(
+            unused.is_empty(),
+            "the mock has scripts for {unused:?}, but its nodes are {loaded:?}"
+        );
     }
 
     /// Reports a fatal fault to every executor that has loaded something on it. Calls that it holds at
@@ -92,6 +109,7 @@ impl Device for MockDevice {
         program: &Program,
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
+        self.loaded.lock().insert(context.node().into());
         let script = self.node(context.node());
         if let Some(message) = script.take_load_error() {
             anyhow::bail!(message);

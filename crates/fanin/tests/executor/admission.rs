@@ -314,7 +314,27 @@ async fn the_executors_limit_survives_a_narrow_plan() {
     let admitted =
         async || join_all((0..5).map(|_| rig.plan.run(x(1.0)))).await.into_iter().flatten().count();
     let narrow = rig.executor.load_with(&chain(&["b"]), Limits::new().running(1)).await.unwrap();
-    assert_eq!(admitted().await, 3);
+    assert_eq!(admitted().await, 2, "one place is kept for the other plan");
     narrow.unload().await;
     assert_eq!(admitted().await, 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn plans_whose_device_hangs_leave_room_for_a_healthy_one() {
+    for (builder, hung_plans, runs) in [(limited(8, 100), 1, 20), (Executor::builder(), 5, 1100)] {
+        let rig = Rig::with(builder, MockDevice::new(), &chain(&["healthy"])).await;
+        let gate = rig.mock.node("hung").gate();
+        let mut hung = Vec::new();
+        for _ in 0..hung_plans {
+            hung.push(rig.executor.load(&chain(&["hung"])).await.unwrap());
+        }
+        let stuck: Vec<_> =
+            hung.iter().flat_map(|plan| (0..runs).map(|_| plan.run(x(0.0)))).collect();
+        settle().await;
+        for priority in [fanin::Priority::High, fanin::Priority::Low] {
+            assert_eq!(y(rig.plan.run(x(1.0).priority(priority).timeout(SECOND)).await), 1.0);
+        }
+        gate.open();
+        assert!(join_all(stuck).await.iter().all(Result::is_ok));
+    }
 }

@@ -328,3 +328,74 @@ async fn one_slow_batch_does_not_end_batching_for_ever() {
         assert_eq!(on_time, 1200, "after a first batch of {first_batch:?}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_batch_is_halved_and_counted() {
+    let builder = Executor::builder().measure(true);
+    let rig = Rig::with(
+        builder,
+        MockDevice::new().slots(1),
+        &single(|node| node.batch(Batching::new(32))),
+    )
+    .await;
+    rig.mock.node("a").reply(|call| {
+        anyhow::ensure!(!numbers(call.input(0)?).contains(&21.0), "corrupt");
+        Ok(call.take_input(0)?)
+    });
+    for (n, result) in together(&rig, each(0..32)).await.into_iter().enumerate() {
+        assert_eq!(result.ok().map(|it| numbers(&it)), (n != 21).then(|| vec![n as f32]));
+    }
+    let mut sizes: Vec<_> = batches(&rig.mock)[1..].iter().map(Vec::len).collect();
+    sizes.sort_by(|a, b| b.cmp(a));
+    assert_eq!(sizes, [32, 16, 16, 8, 8, 4, 4, 2, 2, 1, 1]);
+    assert_eq!(rig.executor.metrics().plans[0].nodes[0].failed_batches, 5);
+    rig.assert_healthy().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_queue_can_be_drained_or_cancelled() {
+    const RUNS: usize = 4000;
+    let graph = single(|node| node.batch(Batching::new(8)));
+    let builder = limited(RUNS + 1, 0).refuse_early(true);
+    let rig = Rig::with(builder, MockDevice::new().slots(1), &graph).await;
+    let requests = || (0..RUNS).map(|n| x(n as f32).timeout(SECOND)).collect();
+    let answers = answers(together(&rig, requests()).await);
+    assert!(answers.iter().enumerate().all(|(n, answer)| answer == &[n as f32]));
+    assert_eq!(rig.mock.calls().len(), 1 + RUNS / 8);
+
+    let rig = Rig::with(limited(RUNS + 1, 0), MockDevice::new().slots(1), &graph).await;
+    let (_gate, runs) = behind(&rig, x(-1.0), requests()).await;
+    drop(runs);
+    settle().await;
+    assert!(rig.executor.gauges().is_at_rest() && rig.mock.calls().len() <= 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_split_call_lets_other_tasks_run_and_endless_empty_rows_are_refused() {
+    let mut graph = Graph::builder("test");
+    let x = graph.input("x", Spec::any());
+    let calls = Arc::new(Mutex::new(0));
+    let counted = calls.clone();
+    let forward = Program::task(async move |mut call| {
+        *counted.lock().unwrap() += 1;
+        Ok(call.take_input(0)?)
+    });
+    let y = graph.node("a", forward).batch(Batching::new(1)).input(x).output();
+    graph.output("y", y);
+    let rig = Rig::new(&graph.build().unwrap()).await;
+
+    let run = rig.plan.run(rows(&[0.0; 50_000]));
+    while *calls.lock().unwrap() == 0 {
+        tokio::task::yield_now().await;
+    }
+    drop(run);
+    settle().await;
+    assert!(*calls.lock().unwrap() < 25_000, "it could not be cancelled");
+
+    let empty =
+        |rows: usize| Request::new().input("x", Tensor::new([rows, 0], Vec::<i64>::new()).unwrap());
+    let message =
+        r#"node "a": its inputs have 1099511627776 empty rows, and at most 65536 are split"#;
+    assert_error(rig.plan.run(empty(1 << 40)).await, ErrorKind::InvalidInput, message);
+    assert_eq!(rig.plan.run(empty(5)).await.unwrap().tensor("y").unwrap().shape(), [5, 0]);
+}

@@ -47,7 +47,7 @@ async fn bad_bindings_are_refused_before_any_node_starts() {
             r#"input "spare": expected a Rust value of type u32, got a Rust value of type i32"#,
         ),
         (
-            a().value("first", 1_u8),
+            a().supply_value("first", 1_u8),
             r#"value "both.p": expected tensor[..], got a Rust value of type u8"#,
         ),
         (
@@ -84,7 +84,7 @@ async fn one_state_serves_bindings_that_are_reordered_added_and_dropped() {
     let requests = [
         (both(1.0, 2.0), (1.0, 2.0)),
         (Request::new().input("b", [3.0_f32]).input("a", [4.0_f32]), (4.0, 3.0)),
-        (both(5.0, 6.0).value("spare", 1_u32).input("first", [7.0_f32]), (7.0, 6.0)),
+        (both(5.0, 6.0).value("spare", 1_u32).supply("first", [7.0_f32]), (7.0, 6.0)),
         (both(8.0, 9.0), (8.0, 9.0)),
     ];
     for (request, expected) in requests {
@@ -120,4 +120,32 @@ async fn reading_outputs_wrongly_names_the_output() {
     );
     assert_eq!(outputs.take::<Tensor>("first").unwrap(), Tensor::from([1.0_f32]));
     assert_error(outputs.tensor("first"), invalid, r#"output "first" has been taken already"#);
+}
+
+#[tokio::test]
+async fn a_name_from_a_client_cannot_skip_a_node_that_authorises() {
+    let mut graph = Graph::builder("guarded");
+    let password = graph.input_value::<&str>("password");
+    let user = graph.task("user", password, async |password: &str, _| {
+        anyhow::ensure!(password == "right", "forbidden");
+        Ok(7_u32)
+    });
+    let secret = graph.task("secret", user, async |user: u32, _| Ok(user));
+    graph.output("answer", secret);
+    let rig = Rig::new(&graph.build().unwrap()).await;
+
+    for name in ["user", "secret", "answer"] {
+        let message = format!(
+            "{name:?} is not an input of graph \"guarded\" (inputs: \"password\"); a node computes it, and only \
+             `Request::supply` or its handle can replace it"
+        );
+        assert_error(
+            rig.plan.run(Request::new().value(name, 1_u32)).await,
+            ErrorKind::InvalidInput,
+            &message,
+        );
+    }
+    for request in [Request::new().value(user, 1), Request::new().supply_value("user", 1_u32)] {
+        assert_eq!(rig.plan.run(request).await.unwrap().get(secret).unwrap(), &1);
+    }
 }

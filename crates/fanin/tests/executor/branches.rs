@@ -41,7 +41,7 @@ async fn a_skipped_output_is_absent_and_says_so() {
 #[tokio::test]
 async fn a_request_can_decide_a_condition_itself() {
     let rig = Rig::new(&either()).await;
-    assert_eq!(y(rig.plan.run(x(1.0).value("is large", true)).await), 1.0);
+    assert_eq!(y(rig.plan.run(x(1.0).supply_value("is large", true)).await), 1.0);
     assert_eq!(rig.mock.called_nodes(), ["large", "after"]);
 }
 

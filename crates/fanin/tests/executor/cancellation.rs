@@ -294,3 +294,18 @@ async fn a_stuck_closure_does_not_delay_its_deadline_and_keeps_its_thread() {
     rig.executor.shutdown().await;
     assert!(rig.executor.gauges().is_at_rest());
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_closure_that_sees_the_deadline_first_is_named_in_the_error() {
+    let graph = from_x_to_y(|graph, x| {
+        graph.blocking("loop", x, |x: fanin::Tensor, call| {
+            while !call.is_cancelled() {
+                std::hint::spin_loop();
+            }
+            Ok(x)
+        })
+    });
+    let rig = Rig::new(&graph).await;
+    let error = rig.plan.run(x(1.0).timeout(SECOND)).await.unwrap_err();
+    assert_eq!((error.kind(), error.node()), (ErrorKind::DeadlineExceeded, Some("loop")));
+}

@@ -152,7 +152,7 @@ async fn a_wrong_reply_says_what_was_expected() {
     let message = r#"node "declared": input "in": expected f32[k], got u8[1]"#;
     assert_error(rig.plan.run(x(1.0)).await, ErrorKind::InvalidReply, message);
     assert_error(
-        rig.plan.run(x(1.0).input("plain", [1_u8])).await,
+        rig.plan.run(x(1.0).supply("plain", [1_u8])).await,
         ErrorKind::InvalidInput,
         message,
     );

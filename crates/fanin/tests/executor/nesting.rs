@@ -134,13 +134,13 @@ async fn a_nested_run_that_needs_its_parents_slot_fails_at_once() {
     let inner = executor.load(&on_one(echo)).await.unwrap();
     let outer = executor.load(&on_one(calling(inner))).await.unwrap();
     let message = "node \"a\": a nested run of graph \"test\" could deadlock: it needs a slot of \
-                   device \"one\", and the node that waits for it holds one";
+                   device \"one\", and a run that waits for it holds one";
     assert_error(outer.run(x(1.0)).await, ErrorKind::InvalidGraph, message);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_graph_that_runs_itself_for_ever_or_out_of_turn_fails() {
-    for (is_ordered, ending) in [(false, "nested over 32 deep, in \"test\""), (true, "parent's")] {
+    for (is_ordered, ending) in [(false, "nested over 32 deep, in \"test\""), (true, "holds one")] {
         let itself = Arc::new(OnceLock::<Plan>::new());
         let later = itself.clone();
         let recurse = Program::task(async move |call| {
@@ -153,4 +153,96 @@ async fn a_graph_that_runs_itself_for_ever_or_out_of_turn_fails() {
         assert!(error.to_string().ends_with(ending), "{error}");
         rig.executor.shutdown().await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn two_plans_that_nest_each_other_while_they_hold_turns_or_slots_do_not_deadlock() {
+    let holds: [fn(Program) -> Program; 2] = [Program::in_order, |program| program];
+    for (hold, devices) in holds.into_iter().zip([["async"; 2], ["left", "right"]]) {
+        let executor = Executor::builder()
+            .device("left", Host::new().slots(1))
+            .device("right", Host::new().slots(1));
+        let (executor, plans) = (executor.build().unwrap(), Arc::new(OnceLock::<Vec<Plan>>::new()));
+        let mut loaded = Vec::new();
+        for (other, device) in [1, 0].into_iter().zip(devices) {
+            let plans = plans.clone();
+            let nest_once = Program::task(async move |mut call| {
+                let input = call.take_input(0)?;
+                if numbers(&input) == [0.0] {
+                    return Ok(input);
+                }
+                settle().await;
+                Ok(call.run(&plans.get().unwrap()[other], x(0.0)).await?.take("y")?)
+            });
+            let graph = from_x_to_y(|graph, x| {
+                graph.node("a", hold(nest_once)).on(device).input(x).output()
+            });
+            loaded.push(executor.load(&graph).await.unwrap());
+        }
+        let plans = plans.get_or_init(|| loaded);
+        let mut results = join_all(plans.iter().map(|plan| plan.run(x(1.0).timeout(SECOND)))).await;
+        results.sort_by_key(Result::is_ok);
+        let error = results.remove(0).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidGraph, "{error}");
+        assert!(error.to_string().contains("whose holders wait for"), "{error}");
+        assert_eq!(y(results.remove(0)), 0.0);
+        assert_eq!(y(plans[0].run(x(1.0)).await), 0.0, "alone, either may nest the other");
+        executor.shutdown().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_survives_a_failed_nested_run_gives_its_place_back_before_it_answers() {
+    let rig = Rig::with(limited(1, 0), MockDevice::new(), &fork()).await;
+    rig.mock.node("left").reply(|_| -> anyhow::Result<()> { anyhow::bail!("no") });
+    rig.mock.node("right").delay(SECOND);
+    let inner = rig.plan.clone();
+    let tolerant = Program::task(async move |mut call| {
+        call.run(&inner, x(0.0)).await.unwrap_err();
+        Ok(call.take_input(0)?)
+    });
+    let outer = rig.executor.load(&around(tolerant)).await.unwrap();
+    let (executor, at_answer) = (rig.executor.clone(), Arc::new(OnceLock::new()));
+
+    // A waker runs at the moment of the answer, as a caller on another thread might.
+    struct Snapshot(Executor, Arc<OnceLock<fanin::Gauges>>);
+    impl std::task::Wake for Snapshot {
+        fn wake(self: Arc<Self>) {
+            _ = self.1.set(self.0.gauges());
+        }
+    }
+    let waker = Arc::new(Snapshot(executor, at_answer.clone())).into();
+    let mut run = outer.run(x(1.0));
+    assert!(
+        futures::FutureExt::poll_unpin(&mut run, &mut std::task::Context::from_waker(&waker))
+            .is_pending()
+    );
+    settle().await;
+    assert!(at_answer.get().unwrap().is_at_rest(), "{at_answer:?}");
+    assert_eq!(y(run.await), 1.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn several_nested_runs_of_one_call_do_not_pass_for_a_device_that_is_full() {
+    let executor =
+        Executor::builder().device("two", Host::new().slots(2)).device("one", Host::new().slots(1));
+    let executor = executor.build().unwrap();
+    let on = async |device: &str, program: Program| {
+        executor
+            .load(&from_x_to_y(|graph, x| graph.node("a", program).on(device).input(x).output()))
+            .await
+            .unwrap()
+    };
+    let nesting = |inner: Plan, runs: usize, after: u32| {
+        Program::task(async move |mut call| {
+            tokio::time::sleep(after * MS).await;
+            futures::future::try_join_all((0..runs).map(|_| call.run(&inner, x(0.0)))).await?;
+            Ok(call.take_input(0)?)
+        })
+    };
+    let echo = || Program::task(async |mut call| Ok(call.take_input(0)?));
+    let first = on("two", nesting(on("one", echo()).await, 2, 1)).await;
+    let second = on("one", nesting(on("two", echo()).await, 1, 2)).await;
+    let (first, second) = futures::join!(first.run(x(1.0)), second.run(x(2.0)));
+    assert_eq!([y(first), y(second)], [1.0, 2.0]);
 }

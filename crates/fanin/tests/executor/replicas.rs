@@ -234,3 +234,73 @@ async fn forty_stacked_diamonds_load_and_run_under_static_assignment() {
     assert_eq!(y(plan.run(x(3.0)).await), 3.0);
     assert_eq!((a.calls().len(), b.calls().len()), (120, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_that_was_down_when_a_graph_loaded_gets_its_calls_once_it_is_back() {
+    let (executor, _earlier, [up, down]) =
+        replicated(Executor::builder(), &chain(&["earlier"])).await;
+    down.fail("offline");
+    let plan = executor.load(&chain(&["a"])).await.unwrap();
+    let calls_after = async |runs| {
+        for _ in 0..runs {
+            assert_eq!(y(plan.run(x(1.0)).await), 1.0);
+            settle().await;
+        }
+        down.calls().len()
+    };
+    assert_eq!(calls_after(2).await, 0);
+
+    down.node("a").fail_next_load("still starting");
+    down.recover();
+    assert_eq!(calls_after(4).await, 0, "a failed load is not repeated at once");
+    up.fail("offline");
+    assert_eq!(kind(plan.check_ready()), ErrorKind::DeviceLost);
+    up.recover();
+    tokio::time::sleep(5 * SECOND).await;
+    assert_eq!(calls_after(5).await, 2);
+
+    // If it is the only one left, the call waits for the load.
+    down.fail("offline again");
+    let later = executor.load(&chain(&["b"])).await.unwrap();
+    up.fail("offline");
+    down.recover();
+    later.check_ready().unwrap();
+    assert_eq!(y(later.run(x(2.0)).await), 2.0);
+    futures::join!(plan.unload(), later.unload());
+    assert_eq!(down.loaded_kernels(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_wait_for_a_withdrawn_replica_go_elsewhere_and_its_own_call_finishes() {
+    struct Draining(MockDevice, Arc<Mutex<Option<fanin::Health>>>);
+
+    #[async_trait]
+    impl Device for Draining {
+        fn info(&self) -> fanin::DeviceInfo {
+            self.0.info()
+        }
+
+        async fn load(
+            &self,
+            program: &Program,
+            context: &LoadContext<'_>,
+        ) -> anyhow::Result<Arc<dyn Kernel>> {
+            *self.1.lock() = Some(context.health());
+            self.0.load(program, context).await
+        }
+    }
+    let (draining, other, health) =
+        (MockDevice::new().slots(1), MockDevice::new().slots(1), Arc::default());
+    let gates = [&draining, &other].map(|mock| mock.node("a").gate());
+    let executor =
+        Executor::builder().device("mock", Draining(draining.clone(), Arc::clone(&health)));
+    let plan = executor.device("mock", other).build().unwrap().load(&chain(&["a"])).await.unwrap();
+    let mut runs: Vec<_> = (0..6).map(|n| plan.run(x(n as f32).timeout(SECOND))).collect();
+    settle().await;
+
+    health.lock().as_ref().unwrap().withdraw(anyhow::anyhow!("draining"));
+    gates[1].open();
+    assert!(join_all(runs.split_off(1)).await.iter().all(Result::is_ok));
+    gates[0].open();
+    assert_eq!((y(runs.remove(0).await), runs_of(&draining)), (0.0, vec![0]));
+}

@@ -141,7 +141,7 @@ async fn a_download_that_is_abandoned_or_fails_ends_its_run_and_frees_its_buffer
         load(Executor::builder(), &from_x_to_y(|g, x| square(g, "p", "a", x))).await;
     let resident = async || {
         let left: Tensor = plan.run(x(2.0).leave_on_device()).await.unwrap().take("y").unwrap();
-        Request::new().input("y", left)
+        Request::new().supply("y", left)
     };
     let [abandoned, doomed] = [resident().await, resident().await];
 
@@ -171,4 +171,30 @@ async fn a_batch_that_a_queue_has_staged_reaches_its_device_without_another_copy
     queue.producer("p").unwrap().push(Tensor::from([3.0_f32])).await.unwrap();
     assert_eq!(y(plan.run(Request::new()).await), 9.0);
     assert_eq!(transfers(&gpu), [1, 0, 1]);
+}
+
+#[tokio::test]
+async fn a_panic_in_an_outputs_download_is_reported_as_one() {
+    struct Panicking(fanin::MemorySpace, bool);
+    impl fanin::DeviceBuffer for Panicking {
+        fn space(&self) -> &fanin::MemorySpace {
+            &self.0
+        }
+
+        fn download(&self) -> fanin::Download {
+            assert!(self.1, "no copy");
+            Box::pin(async { panic!("no copy") })
+        }
+    }
+    let rig = Rig::new(&chain(&["a"])).await;
+    for starts in [false, true] {
+        let buffer = move || Panicking(fanin::MemorySpace::new("gpu"), starts);
+        rig.mock.node("a").reply(move |_| Ok(Tensor::on_device(fanin::DType::F32, [1], buffer())?));
+        assert_error(
+            rig.plan.run(x(1.0)).await,
+            ErrorKind::Panicked,
+            "an output's download: panicked: no copy",
+        );
+    }
+    rig.executor.shutdown().await;
 }

@@ -126,12 +126,9 @@ fn a_missing_runtime_or_timer_is_an_error() {
     assert!(outside.to_string().starts_with("there is no Tokio runtime here"), "{outside}");
 
     no_timers.block_on(async {
-        let message = "a deadline needs a Tokio runtime with timers enabled";
-        assert_error(
-            rig.plan.run(x(1.0).timeout(MS)).await,
-            ErrorKind::RuntimeUnavailable,
-            message,
-        );
+        let error = rig.plan.run(x(1.0).timeout(MS)).await.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::RuntimeUnavailable);
+        assert!(error.to_string().contains("enable_time"), "{error}");
         rig.assert_healthy().await;
     });
 }
@@ -190,4 +187,81 @@ fn a_sequence_and_its_steps_hear_that_their_runtime_stopped() {
         // The sequence is still there, and holds nothing.
         home.block_on(rig.executor.shutdown());
     }
+}
+
+fn paused() -> Runtime {
+    Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
+}
+
+#[test]
+fn a_runtime_that_is_not_driven_does_not_keep_a_slot_that_it_was_granted() {
+    for graph in [chain(&["a"]), single(|node| node.batch(fanin::Batching::new(4)))] {
+        let (idle, busy) = (paused(), paused());
+        let rig = busy.block_on(Rig::on(MockDevice::new().slots(1), &graph));
+        let gate = rig.mock.node("a").gate();
+        let start = |runtime: &Runtime, value| {
+            let _inside = runtime.enter();
+            let run = rig.plan.run(x(value).timeout(60 * SECOND));
+            runtime.block_on(settle());
+            run
+        };
+        let [first, stalled, last] = [start(&busy, 1.0), start(&idle, 2.0), start(&busy, 3.0)];
+        gate.open();
+        assert_eq!(busy.block_on(async { [y(first.await), y(last.await)] }), [1.0, 3.0]);
+        assert_eq!(y(idle.block_on(stalled)), 2.0);
+        assert!(rig.executor.gauges().is_at_rest());
+    }
+}
+
+#[test]
+fn a_runtime_that_is_not_driven_does_not_stall_a_call_that_it_has_overtaken() {
+    let (idle, busy) = (paused(), paused());
+    let rig = busy.block_on(Rig::on(MockDevice::new().slots(1), &chain(&["a"])));
+    let gate = rig.mock.node("a").gate();
+    let [first, overtaken] = busy.block_on(async {
+        let runs = [1.0, 2.0].map(|value| rig.plan.run(x(value).timeout(60 * SECOND)));
+        settle().await;
+        runs
+    });
+    let [urgent] = idle.block_on(async {
+        let runs = [rig.plan.run(x(3.0).priority(fanin::Priority::High))];
+        settle().await;
+        runs
+    });
+    gate.open();
+    assert_eq!(busy.block_on(async { [y(first.await), y(overtaken.await)] }), [1.0, 2.0]);
+    assert_eq!(y(idle.block_on(urgent)), 3.0);
+}
+
+#[test]
+fn a_runtime_that_is_not_driven_does_not_stall_the_other_members_of_its_batch() {
+    let (idle, busy) = (paused(), paused());
+    let rig =
+        busy.block_on(Rig::new(&single(|node| node.batch(fanin::Batching::new(2).wait(SECOND)))));
+    rig.mock.node("a").delay(10 * MS);
+    let start = |runtime: &Runtime, value| {
+        let _inside = runtime.enter();
+        let run = rig.plan.run(x(value).timeout(60 * SECOND));
+        runtime.block_on(settle());
+        run
+    };
+    let [member, leader] = [start(&busy, 1.0), start(&idle, 2.0)];
+    assert_eq!(batches(&rig.mock), [[2.0, 1.0]]);
+    assert_eq!(y(busy.block_on(member)), 1.0);
+    assert_eq!(y(idle.block_on(leader)), 2.0);
+}
+
+#[test]
+fn a_runtime_that_is_not_driven_holds_up_neither_a_replacement_nor_an_unloading() {
+    let (idle, busy) = (paused(), paused());
+    let rig = busy.block_on(Rig::new(&chain(&["a", "b"])));
+    idle.block_on(rig.assert_healthy());
+    busy.block_on(async {
+        let retired = rig.plan.replace(&chain(&["c"])).await.unwrap();
+        tokio::time::timeout(SECOND, retired).await.unwrap();
+        assert_eq!(rig.mock.loaded_kernels(), 1);
+    });
+    idle.block_on(rig.assert_healthy());
+    busy.block_on(async { tokio::time::timeout(SECOND, rig.plan.unload()).await }).unwrap();
+    assert_eq!(rig.mock.loaded_kernels(), 0);
 }

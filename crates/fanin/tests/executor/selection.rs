@@ -43,12 +43,12 @@ async fn every_subset_of_outputs_runs_exactly_the_nodes_that_it_needs() {
 #[tokio::test]
 async fn a_supplied_value_replaces_its_ancestors_and_their_inputs() {
     let rig = Rig::new(&chain(&["a", "b", "c"])).await;
-    assert_eq!(y(rig.plan.run(Request::new().input("b", [5.0_f32])).await), 5.0);
+    assert_eq!(y(rig.plan.run(Request::new().supply("b", [5.0_f32])).await), 5.0);
     assert_eq!(rig.mock.called_nodes(), ["c"]);
 
     let outputs = rig
         .plan
-        .run(x(1.0).input("b", [5.0_f32]).output("a").output("y").output("x"))
+        .run(x(1.0).supply("b", [5.0_f32]).output("a").output("y").output("x"))
         .await
         .unwrap();
     assert_eq!(["x", "a", "y"].map(|name| number(&outputs, name)), [1.0, 1.0, 5.0]);

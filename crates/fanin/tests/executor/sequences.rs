@@ -186,3 +186,46 @@ async fn a_step_in_a_batched_graph_is_never_refused() {
         assert_eq!(kind(step.await), ErrorKind::DeadlineExceeded, "company: {has_company}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_sequence_keeps_to_its_version_of_a_nested_plan_whoever_shares_its_batch() {
+    let executor = Executor::builder().build().unwrap();
+    let identity = || from_x_to_y(|_, x| x);
+    let inner = executor.load(&identity()).await.unwrap();
+    let nested = inner.clone();
+    let version = Program::task(async move |call| {
+        let version = call.run(&nested, x(0.0)).await?.version();
+        Ok(Tensor::from(vec![version as f32; call.input(0)?.len()]))
+    });
+    let graph = from_x_to_y(|graph, x| {
+        graph.node("a", version).batch(Batching::new(2).wait(MS)).input(x).output()
+    });
+    let plan = executor.load(&graph).await.unwrap();
+    let sequence = plan.sequence(Request::new()).await.unwrap();
+    let beside_another = async |leads: bool| {
+        let runs = match leads {
+            true => [sequence.run(x(0.0)), plan.run(x(0.0))],
+            false => [plan.run(x(0.0)), sequence.run(x(0.0))],
+        };
+        let versions: Vec<_> = join_all(runs).await.into_iter().map(y).collect();
+        if leads { [versions[0], versions[1]] } else { [versions[1], versions[0]] }
+    };
+    assert_eq!(beside_another(true).await, [1.0, 1.0]);
+    drop(inner.replace(&identity()).await.unwrap());
+    for leads in [true, false] {
+        assert_eq!(beside_another(leads).await, [1.0, 2.0]);
+    }
+    assert_eq!(y(sequence.run(x(0.0)).await), 1.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sequence_is_measured_as_the_version_that_it_keeps_to() {
+    let rig =
+        Rig::with(Executor::builder().measure(true), MockDevice::new(), &chain(&["a", "b"])).await;
+    let sequence = rig.plan.sequence(Request::new()).await.unwrap();
+    drop(rig.plan.replace(&chain(&["c"])).await.unwrap());
+    assert_eq!(y(sequence.run(x(1.0)).await), 1.0);
+    let nodes = rig.executor.metrics().plans.remove(0).nodes;
+    let calls: Vec<_> = nodes.iter().map(|node| (&*node.name, node.computing.count())).collect();
+    assert_eq!(calls, [("a", 1), ("b", 1), ("c", 0)]);
+}

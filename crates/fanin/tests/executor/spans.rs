@@ -84,8 +84,8 @@ async fn run_and_node_spans_nest_under_the_callers_and_close_with_the_run() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn with_fanins_spans_filtered_out_events_still_belong_to_the_caller() {
-    let errors_only = filter::LevelFilter::ERROR;
-    let log = trace(|recorder| Registry::default().with(recorder).with(errors_only).into()).await;
+async fn at_info_fanin_has_no_spans_and_events_still_belong_to_the_caller() {
+    let usual = filter::LevelFilter::INFO;
+    let log = trace(|recorder| Registry::default().with(recorder).with(usual).into()).await;
     assert_eq!(log, ["caller", "caller", "closed caller"]);
 }

@@ -6,7 +6,7 @@
 
 use parking_lot::Mutex;
 
-use super::layout::{Form, Layout, Shape, dims, extent_in};
+use super::layout::{BatchShape, Extents, Layout, dims, extent_in};
 use crate::{Call, Port, Reply, Signature, Tensor};
 
 pub(super) struct Evidence {
@@ -60,8 +60,8 @@ impl Evidence {
         self.allows_batches() && *self.rows.lock() == Seen::AtSeveral
     }
 
-    /// Whether calls of these two forms may be padded to one.
-    pub(super) fn allows_padding(&self, ours: &Form, theirs: &Form) -> bool {
+    /// Whether calls of these two shapes may be padded to one.
+    pub(super) fn allows_padding(&self, ours: &BatchShape, theirs: &BatchShape) -> bool {
         let state = self.state.lock();
         let is_proven =
             |dim: usize| matches!(&*state, State::Holding(seen) if seen[dim] == Seen::AtSeveral);
@@ -69,29 +69,34 @@ impl Evidence {
             .all(|dim| ours.extents[dim] == theirs.extents[dim] || is_proven(dim))
     }
 
-    /// The shapes that the hints promise for a call of `form`, which `member` is or is in. There are none
+    /// The shapes that the hints promise for a call shaped as `batch`, which `member` is or is in. There are none
     /// unless a dimension is padded, as nothing else relies on them.
-    pub(super) fn expect(&self, layout: &Layout, member: &Call, form: &Form) -> Vec<Shape> {
-        if form.extents.is_empty() {
+    pub(super) fn expect(
+        &self,
+        layout: &Layout,
+        member: &Call,
+        batch: &BatchShape,
+    ) -> Vec<Extents> {
+        if batch.extents.is_empty() {
             return Vec::new();
         }
         let shape = |(port, axes)| {
             let dims = dims(port).unwrap_or_default().iter();
-            let own: Shape = dims.map(|dim| extent_in(member, &self.signature, dim)).collect();
-            form.apply(&own, axes)
+            let own: Extents = dims.map(|dim| extent_in(member, &self.signature, dim)).collect();
+            batch.apply(&own, axes)
         };
         self.signature.outputs().iter().zip(&layout.outputs).map(shape).collect()
     }
 
-    /// Learns from the reply to a call of `form`, and says whether it is as `expected`.
-    pub(super) fn weigh(&self, form: &Form, expected: &[Shape], reply: &Reply) -> bool {
+    /// Learns from the reply to a call shaped as `batch`, and says whether it is as `expected`.
+    pub(super) fn weigh(&self, batch: &BatchShape, expected: &[Extents], reply: &Reply) -> bool {
         let shapes = || reply.as_slice().iter().map(|output| output.get().map(Tensor::shape));
-        let has_rows = shapes().flatten().all(|shape| shape.first() == Some(&form.rows));
+        let has_rows = shapes().flatten().all(|shape| shape.first() == Some(&batch.rows));
         let is_as_hinted =
             shapes().zip(expected).all(|(got, expected)| got.is_none_or(|got| *got == **expected));
 
         if has_rows {
-            self.rows.lock().add(form.rows);
+            self.rows.lock().add(batch.rows);
         }
         let (node, mut state) = (&self.node, self.state.lock());
         match &mut *state {
@@ -101,7 +106,7 @@ impl Evidence {
                 *state = State::WrongRows;
             }
             State::Holding(seen) if is_as_hinted => {
-                seen.iter_mut().zip(&form.extents).for_each(|(seen, &extent)| seen.add(extent));
+                seen.iter_mut().zip(&batch.extents).for_each(|(seen, &extent)| seen.add(extent));
             }
             State::Holding(_) => {
                 tracing::warn!(

@@ -1,201 +1,166 @@
 //! One call's way through the batcher.
 
-use std::panic::AssertUnwindSafe;
 use std::pin::pin;
-use std::sync::Arc;
 
-use anyhow::Context;
 use futures::future::{Either, select};
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::oneshot;
 
 use super::evidence::Evidence;
-use super::layout::Form;
-use super::room::{Batch, Failure, Room, Seat, Waiter};
+use super::layout::BatchShape;
+use super::queue::{BatchQueue, Waiter};
 use super::rows;
+use super::shared::{BatchKernel, BatchMember, Outcome};
+use crate::base::error;
 use crate::layer::ReservedSlot;
-use crate::{Call, Data, Error, Kernel, KernelInfo, Reply, Result, async_trait};
+use crate::{Call, Data, Kernel, KernelInfo, Reply, async_trait};
 
 /// How many parts of one split call queue at once: enough for replicas, and few enough for other calls
 /// to get in between.
 const PIECES_AT_ONCE: usize = 8;
+/// Rows without elements take no memory, so nothing else limits how many calls they could be split into.
+const MOST_EMPTY_ROWS: usize = 1 << 16;
 
-pub(super) struct Batched {
-    inner: Arc<dyn Kernel>,
-    room: Arc<Room>,
-}
-
-enum Turn {
-    Alone(ReservedSlot),
-    Together(Seat),
-}
+pub(super) struct Batched(pub(super) BatchQueue);
 
 #[async_trait]
 impl Kernel for Batched {
     fn info(&self) -> &KernelInfo {
-        self.inner.info()
+        self.0.kernel.inner.info()
     }
 
     async fn call(&self, call: Call) -> anyhow::Result<Reply> {
-        let Room { layout, options, evidence, .. } = &*self.room;
-        let form = layout.form(&call)?;
-        if form.rows == 0 {
+        let BatchKernel { inner, layout, evidence, .. } = &*self.0.kernel;
+        let (shape, max_rows) = (layout.shape(&call)?, self.0.options.max_rows);
+        if shape.rows == 0 {
             return self.call_without_rows(call).await;
         }
         let follows_rows = || evidence.as_ref().is_none_or(Evidence::allows_batches);
-        if self.info().couples_rows() || !follows_rows() || !layout.is_regular(&call, &form) {
-            return self.inner.call(call).await;
+        if self.info().couples_rows() || !follows_rows() || !layout.is_regular(&call, &shape) {
+            return inner.call(call).await;
         }
-        if form.rows <= options.max_rows {
-            return self.submit(call, form).await;
+        if shape.rows <= max_rows {
+            return self.submit(call, shape).await;
         }
-        let pieces = self.call_in_pieces(&call, &form).await;
+        if shape.rows > MOST_EMPTY_ROWS && layout.width(&call, &shape) == 0 {
+            let rows = shape.rows;
+            Err(error!(
+                InvalidInput,
+                "its inputs have {rows} empty rows, and at most {MOST_EMPTY_ROWS} are split"
+            ))?;
+        }
+        let pieces = self.call_in_pieces(&call, &shape).await;
         // Pieces that were all of one size prove nothing.
-        if pieces.is_ok()
-            && options.max_rows > 1
-            && evidence.as_ref().is_some_and(|it| !it.proves_rows())
-        {
-            self.call_alone(layout.piece(&call, 0..1)?, &Form { rows: 1, ..form.clone() }).await?;
+        if pieces.is_ok() && max_rows > 1 && evidence.as_ref().is_some_and(|it| !it.proves_rows()) {
+            self.call_alone(layout.piece(&call, 0..1)?, &BatchShape { rows: 1, ..shape.clone() })
+                .await?;
         }
         if !follows_rows() {
-            return self.inner.call(call).await;
+            return inner.call(call).await;
         }
-        rows::rejoin(call, form.rows, pieces?).await
+        rows::rejoin(call, shape.rows, pieces?).await
     }
 }
 
 impl Batched {
-    pub(super) fn new(inner: Arc<dyn Kernel>, room: Room) -> Self {
-        Self { inner, room: Arc::new(room) }
-    }
-
     /// A signature says what the outputs are. If it only hints, the kernel knows better, but many an
     /// engine fails on an empty tensor.
     async fn call_without_rows(&self, call: Call) -> anyhow::Result<Reply> {
-        if self.room.evidence.is_some()
-            && let Ok(reply) = self.inner.call(call.fork()).await
+        if self.0.kernel.evidence.is_some()
+            && let Ok(reply) = self.0.kernel.inner.call(call.fork()).await
         {
             return Ok(reply);
         }
         Ok(rows::none(&call, self.info().signature())?)
     }
 
-    async fn call_in_pieces(&self, whole: &Call, form: &Form) -> anyhow::Result<Vec<Vec<Data>>> {
-        let (layout, most) = (&self.room.layout, self.room.options.max_rows);
+    async fn call_in_pieces(
+        &self,
+        whole: &Call,
+        shape: &BatchShape,
+    ) -> anyhow::Result<Vec<Vec<Data>>> {
+        let most = self.0.options.max_rows;
         let submit_from = |start: usize| async move {
-            let rows = most.min(form.rows - start);
-            let piece = layout.piece(whole, start..start + rows)?;
-            let reply = self.submit(piece, Form { rows, ..form.clone() }).await?;
+            // A kernel that is always ready would otherwise keep the worker until the last piece.
+            tokio::task::coop::consume_budget().await;
+            let rows = most.min(shape.rows - start);
+            let piece = self.0.kernel.layout.piece(whole, start..start + rows)?;
+            let reply = self.submit(piece, BatchShape { rows, ..shape.clone() }).await?;
             anyhow::Ok(reply.into_iter().collect())
         };
-        let pieces = stream::iter((0..form.rows).step_by(most)).map(submit_from);
+        let pieces = stream::iter((0..shape.rows).step_by(most)).map(submit_from);
         pieces.buffered(PIECES_AT_ONCE).try_collect().await
     }
 
-    async fn submit(&self, call: Call, form: Form) -> anyhow::Result<Reply> {
-        let turn = self.wait_for_turn(&call, &form).await?;
-        let Seat { batch, first_row, members, is_padded } = match turn {
-            Turn::Alone(slot) => return self.call_alone(call.with_slot(slot), &form).await,
-            Turn::Together(seat) => seat,
+    async fn submit(&self, call: Call, shape: BatchShape) -> anyhow::Result<Reply> {
+        let mut place = match self.wait_for_slot(&call, &shape).await? {
+            Either::Left(slot) => return self.call_alone(call.with_slot(slot), &shape).await,
+            Either::Right(member) => Some(member),
         };
-        match batch.await {
-            Ok(outputs) => {
-                let form = if is_padded { form } else { Form::of_rows(form.rows) };
-                self.room.layout.share(call, &form, first_row, &outputs).await
-            }
-            Err(Failure::WrongHint) => self.call_alone(call, &form).await,
-            Err(Failure::Reply(error)) => Err(error.into()),
-            Err(Failure::Call(error)) if error.is_transient() => Err(error.into()),
-            Err(Failure::Call(_)) if self.room.options.isolates => {
-                self.call_alone(call, &form).await
-            }
-            Err(Failure::Call(error)) => {
-                let message = format!("a batch that {members} calls shared failed: {error}");
-                Err(error).context(message)
-            }
+        while let Some(mut member) = place {
+            place = match member.outcome(&call).await {
+                Outcome::Outputs(outputs) => {
+                    let shape =
+                        if member.is_padded { shape } else { BatchShape::of_rows(shape.rows) };
+                    return self
+                        .0
+                        .kernel
+                        .layout
+                        .share(call, &shape, member.first_row, &outputs)
+                        .await;
+                }
+                Outcome::Failed(error) => return Err(error.into()),
+                Outcome::Halved(places) => places[member.index].clone(),
+                Outcome::Dissolved => None,
+            };
         }
+        self.call_alone(call, &shape).await
     }
 
-    async fn call_alone(&self, call: Call, form: &Form) -> anyhow::Result<Reply> {
-        let Room { layout, evidence, .. } = &*self.room;
+    async fn call_alone(&self, call: Call, shape: &BatchShape) -> anyhow::Result<Reply> {
+        let BatchKernel { inner, layout, evidence, .. } = &*self.0.kernel;
         let Some(evidence) = evidence else {
-            return Ok(layout.check(self.inner.call(call).await?, form)?.into());
+            return Ok(layout.check(inner.call(call).await?, shape)?.into());
         };
-        let expected = evidence.expect(layout, &call, form);
-        let reply = self.inner.call(call).await?;
-        evidence.weigh(form, &expected, &reply);
+        let expected = evidence.expect(layout, &call, shape);
+        let reply = inner.call(call).await?;
+        evidence.weigh(shape, &expected, &reply);
         Ok(reply)
     }
 
-    /// Waits for a slot, or to be taken along by a call that has got one.
-    async fn wait_for_turn(&self, call: &Call, form: &Form) -> anyhow::Result<Turn> {
+    /// Returns a slot for this call alone, or its place in a batch, which it leads or is taken along in.
+    async fn wait_for_slot(
+        &self,
+        call: &Call,
+        shape: &BatchShape,
+    ) -> anyhow::Result<Either<ReservedSlot, BatchMember>> {
         let (invite, mut invited) = oneshot::channel();
-        let place = self.room.enter(Waiter { call: call.fork(), form: form.clone(), invite });
+        let entry = self.0.push(Waiter { call: call.fork(), shape: shape.clone(), invite });
         let reserving = async {
-            let patience = self.room.patience(call, form);
+            let patience = entry.patience(call, shape);
             if !patience.is_zero() {
                 tokio::time::sleep(patience).await;
             }
-            self.room.site.reserve(call).await
+            self.0.site.reserve(call).await
         };
         let slot = match select(&mut invited, pin!(reserving)).await {
-            Either::Left((seat, _)) => return Ok(Turn::Together(seat?)),
+            Either::Left((member, _)) => return Ok(Either::Right(member?)),
             Either::Right((slot, _)) => slot,
         };
-        let members = place.gather(slot.as_ref().ok());
-        match members.len() {
+        let waiters = entry.gather(slot.as_ref().ok());
+        match waiters.len() {
             0 => drop(slot),
-            1 => return Ok(Turn::Alone(slot?)),
-            _ => self.seat(members, slot?),
-        }
-        Ok(Turn::Together(invited.await?))
-    }
-
-    fn seat(&self, waiters: Vec<Waiter>, slot: ReservedSlot) {
-        let members = waiters.len();
-        let form = waiters[1..].iter().fold(waiters[0].form.clone(), |all, it| all.plus(&it.form));
-        let is_padded = waiters.iter().any(|it| it.form.extents != form.extents);
-        let (calls, invites): (Vec<_>, Vec<_>) =
-            waiters.into_iter().map(|it| (it.call, (it.invite, it.form.rows))).unzip();
-        let batch = self.batch(calls, form, is_padded, slot);
-        let mut first_row = 0;
-        for (invite, rows) in invites {
-            _ = invite.send(Seat { batch: batch.clone(), first_row, members, is_padded });
-            first_row += rows;
-        }
-    }
-
-    fn batch(
-        &self,
-        mut calls: Vec<Call>,
-        form: Form,
-        is_padded: bool,
-        slot: ReservedSlot,
-    ) -> Batch {
-        let (inner, room) = (self.inner.clone(), self.room.clone());
-        let elements = room.layout.width(&calls[0], &form).saturating_mul(form.rows);
-        let expected = room.evidence.as_ref().map(|it| it.expect(&room.layout, &calls[0], &form));
-        let merge = {
-            let (room, form) = (room.clone(), form.clone());
-            move || {
-                let inputs = room.layout.join(&calls, &form)?;
-                Ok(calls.remove(0).merge(calls, inputs).with_slot(slot))
+            1 => return Ok(Either::Left(slot?)),
+            _ => {
+                let (calls, invites): (_, Vec<_>) =
+                    waiters.into_iter().map(|it| ((it.call, it.shape), it.invite)).unzip();
+                for (invite, member) in
+                    invites.into_iter().zip(self.0.kernel.join(calls, Some(slot?)))
+                {
+                    _ = invite.send(member);
+                }
             }
-        };
-        let calling = async move { inner.call(rows::copying(elements, merge).await?).await };
-        let outcome = async move {
-            let reply: Result<Reply> = match AssertUnwindSafe(calling).catch_unwind().await {
-                Ok(reply) => reply.map_err(Error::from),
-                Err(payload) => Err(Error::from_panic(&*payload)),
-            };
-            let reply = reply.map_err(Failure::Call)?;
-            let Some((evidence, expected)) = room.evidence.as_ref().zip(expected) else {
-                return room.layout.check(reply, &form).map(Arc::from).map_err(Failure::Reply);
-            };
-            let is_as_hinted = evidence.weigh(&form, &expected, &reply);
-            let can_be_shared = evidence.proves_rows() && (is_as_hinted || !is_padded);
-            if can_be_shared { Ok(reply.into_iter().collect()) } else { Err(Failure::WrongHint) }
-        };
-        outcome.boxed().shared()
+        }
+        Ok(Either::Right(invited.await?))
     }
 }

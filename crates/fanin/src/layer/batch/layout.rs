@@ -6,13 +6,13 @@ use anyhow::{Context, bail, ensure};
 use smallvec::SmallVec;
 
 use super::Batching;
-use crate::error::{error, listing};
+use crate::base::{error, listing};
 use crate::layer::Site;
 use crate::{Call, Dim, Port, Result, Signature, Spec, Tensor};
 
 /// For each axis, which of the padded dimensions it is. Empty if that is not known.
 pub(super) type Axes = Vec<Option<usize>>;
-pub(super) type Shape = SmallVec<[usize; 4]>;
+pub(super) type Extents = SmallVec<[usize; 4]>;
 
 pub(super) struct Layout {
     pub(super) inputs: Vec<Input>,
@@ -38,16 +38,16 @@ enum Kind {
 
 /// How large a call or a batch is.
 #[derive(Clone)]
-pub(super) struct Form {
+pub(super) struct BatchShape {
     pub(super) rows: usize,
     /// One for each padded dimension.
-    pub(super) extents: Shape,
+    pub(super) extents: Extents,
 }
 
-impl Form {
+impl BatchShape {
     /// Says nothing of the padded dimensions, so no output is checked or trimmed by them.
     pub(super) fn of_rows(rows: usize) -> Self {
-        Self { rows, extents: Shape::new() }
+        Self { rows, extents: Extents::new() }
     }
 
     pub(super) fn plus(&self, other: &Self) -> Self {
@@ -56,7 +56,7 @@ impl Form {
     }
 
     /// `shape`, with this many rows and these extents.
-    pub(super) fn apply(&self, shape: &[usize], axes: &Axes) -> Shape {
+    pub(super) fn apply(&self, shape: &[usize], axes: &Axes) -> Extents {
         let extent = |(axis, &own): (usize, &usize)| match axes.get(axis) {
             _ if axis == 0 => self.rows,
             Some(&Some(dim)) => self.extents[dim],
@@ -185,54 +185,57 @@ impl Layout {
         inputs.filter_map(|(index, input)| Some((input, self.rows_at(call, index)?)))
     }
 
-    pub(super) fn form(&self, call: &Call) -> Result<Form> {
+    pub(super) fn shape(&self, call: &Call) -> Result<BatchShape> {
         let (first, tensor) = (self.with_rows(call).next())
             .ok_or_else(|| error!(InvalidInput, "no input has rows to batch"))?;
-        let mut form =
-            Form { rows: tensor.shape()[0], extents: Shape::from_elem(0, self.padded_dims) };
+        let mut batch = BatchShape {
+            rows: tensor.shape()[0],
+            extents: Extents::from_elem(0, self.padded_dims),
+        };
         for (input, tensor) in self.with_rows(call) {
-            if tensor.shape()[0] != form.rows {
+            if tensor.shape()[0] != batch.rows {
                 return Err(error!(
                     InvalidInput,
                     "input {:?} is {tensor}, but {:?} has {} rows",
                     input.name,
                     first.name,
-                    form.rows
+                    batch.rows
                 ));
             }
             for (dim, &extent) in input.axes.iter().zip(tensor.shape()) {
                 if let Some(dim) = *dim {
-                    form.extents[dim] = extent;
+                    batch.extents[dim] = extent;
                 }
             }
         }
-        Ok(form)
+        Ok(batch)
     }
 
-    /// Whether every input has the extents of `form`. Where names are hints, one may not.
-    pub(super) fn is_regular(&self, call: &Call, form: &Form) -> bool {
+    /// Whether every input has the extents of `batch`. Where names are hints, one may not.
+    pub(super) fn is_regular(&self, call: &Call, batch: &BatchShape) -> bool {
         let mut inputs = self.with_rows(call);
-        inputs.all(|(input, tensor)| *form.apply(tensor.shape(), &input.axes) == *tensor.shape())
+        inputs.all(|(input, tensor)| *batch.apply(tensor.shape(), &input.axes) == *tensor.shape())
     }
 
-    /// How many elements one row has in all inputs, in a batch of `form` that `call` is in.
-    pub(super) fn width(&self, call: &Call, form: &Form) -> usize {
+    /// How many elements one row has in all inputs, in a batch shaped as `batch` that `call` is in.
+    pub(super) fn width(&self, call: &Call, batch: &BatchShape) -> usize {
         let width = |(input, tensor): (&Input, &Tensor)| {
-            let shape = form.apply(tensor.shape(), &input.axes);
+            let shape = batch.apply(tensor.shape(), &input.axes);
             shape[1..].iter().fold(1_usize, |width, &extent| width.saturating_mul(extent))
         };
         self.with_rows(call).map(width).fold(0, usize::saturating_add)
     }
 
     /// Whether the two can be in one batch. Tensors on a device cannot be joined.
-    pub(super) fn can_join(&self, ours: &Call, theirs: &Call, form: &Form) -> bool {
+    pub(super) fn can_join(&self, ours: &Call, theirs: &Call, batch: &BatchShape) -> bool {
         self.inputs.iter().enumerate().all(|(index, input)| {
             let tensor =
                 |call: &'_ Call| call.has_input(index).then(|| call.input(index).ok().cloned());
             match (self.rows_at(ours, index), self.rows_at(theirs, index)) {
                 (Some(a), Some(b)) => {
                     (a.dtype(), a.space(), b.space()) == (b.dtype(), None, None)
-                        && form.apply(a.shape(), &input.axes) == form.apply(b.shape(), &input.axes)
+                        && batch.apply(a.shape(), &input.axes)
+                            == batch.apply(b.shape(), &input.axes)
                 }
                 _ => input.kind == Kind::Constant || tensor(ours) == tensor(theirs),
             }

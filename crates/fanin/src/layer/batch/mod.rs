@@ -6,14 +6,16 @@
 mod evidence;
 mod kernel;
 mod layout;
-mod room;
+mod queue;
 mod rows;
+mod shared;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use self::evidence::Evidence;
-use self::room::Room;
+use self::queue::BatchQueue;
+use self::shared::BatchKernel;
 use super::{Layer, Site};
 use crate::{Element, Kernel, Tensor};
 
@@ -94,8 +96,8 @@ impl Batching {
         self
     }
 
-    /// Whether the members of a failed batch are each tried alone, so that a bad request fails no other.
-    /// On by default. A [transient](crate::Error::is_transient) error goes to them all either way.
+    /// Whether a failed batch is tried again in halves, and so on down to single calls, so that a bad request fails
+    /// no other. On by default. A [transient](crate::Error::is_transient) error goes to all members either way.
     pub fn isolate(mut self, isolates: bool) -> Self {
         self.isolates = isolates;
         self
@@ -116,7 +118,14 @@ impl Layer for Batching {
         }
         let evidence = (inner.info().signature())
             .and_then(|signature| Evidence::new(site.node(), signature, self.padded_dims.len()));
-        let room = Room::new(site.clone(), self.clone(), layout, evidence);
-        Ok(Arc::new(kernel::Batched::new(inner, room)))
+        if self.wait.is_zero() && !site.has_queue() {
+            tracing::warn!(
+                node = site.node(),
+                "calls never wait for its device, so they are split but not joined; limit the device's slots, or \
+                 set `Batching::wait`"
+            );
+        }
+        let kernel = BatchKernel { inner, layout, evidence, isolates: self.isolates };
+        Ok(Arc::new(kernel::Batched(BatchQueue::new(site.clone(), self.clone(), kernel))))
     }
 }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::layout::{Axes, Form, Input, Layout, Shape, dims, extent_in};
-use crate::error::error;
+use super::layout::{Axes, BatchShape, Extents, Input, Layout, dims, extent_in};
+use crate::base::{Tasks, error};
 use crate::{Call, Data, Error, Port, Reply, Result, Signature, Spec, Tensor, TensorMut};
 
 /// Copying more elements than this would hold up a Tokio worker for over about 100 µs.
@@ -11,16 +11,11 @@ const COPIED_IN_PLACE: usize = 1 << 17;
 const NO_AXES: &Axes = &Vec::new();
 
 pub(super) async fn copying<T: Send + 'static>(
+    tasks: &Tasks,
     elements: usize,
     copy: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
 ) -> anyhow::Result<T> {
-    if elements <= COPIED_IN_PLACE {
-        return copy();
-    }
-    match tokio::task::spawn_blocking(copy).await {
-        Err(stopped) if stopped.is_cancelled() => Err(Error::runtime_stopped().into()),
-        copied => copied?,
-    }
+    if elements <= COPIED_IN_PLACE { copy() } else { tasks.spawn_blocking(copy).await? }
 }
 
 fn input_or_absent(call: &Call, index: usize) -> Data {
@@ -28,13 +23,13 @@ fn input_or_absent(call: &Call, index: usize) -> Data {
 }
 
 impl Layout {
-    /// The inputs of a batch of `form`.
-    pub(super) fn join(&self, members: &[Call], form: &Form) -> anyhow::Result<Vec<Data>> {
+    /// The inputs of a batch shaped as `batch`.
+    pub(super) fn join(&self, members: &[Call], batch: &BatchShape) -> anyhow::Result<Vec<Data>> {
         let join = |(index, input): (usize, &Input)| {
             let Some(first) = self.rows_at(&members[0], index) else {
                 return Ok(input_or_absent(&members[0], index));
             };
-            let shape = form.apply(first.shape(), &input.axes);
+            let shape = batch.apply(first.shape(), &input.axes);
             let mut joined = members[0].alloc_input(index, first.dtype(), shape)?;
             if let Some(filler) = &input.filler {
                 joined.fill(filler)?;
@@ -53,11 +48,11 @@ impl Layout {
         Ok(call.with_inputs((0..self.inputs.len()).map(input).collect::<Result<Vec<_>, _>>()?))
     }
 
-    /// The outputs, if they follow a call of `form`.
-    pub(super) fn check(&self, reply: Reply, form: &Form) -> Result<Vec<Data>> {
+    /// The outputs, if they follow a call shaped as `batch`.
+    pub(super) fn check(&self, reply: Reply, batch: &BatchShape) -> Result<Vec<Data>> {
         let check = |(index, data): (usize, Data)| {
             let shape = data.get::<Tensor>().map(Tensor::shape).filter(|shape| !shape.is_empty());
-            let expected = shape.map(|shape| form.apply(shape, self.output_axes(index, form)));
+            let expected = shape.map(|shape| batch.apply(shape, self.output_axes(index, batch)));
             if data.is_absent() || shape.is_some() && shape == expected.as_deref() {
                 return Ok(data);
             }
@@ -65,7 +60,7 @@ impl Layout {
                 Some(expected) if expected[1..] != shape.unwrap_or_default()[1..] => {
                     format!("shape {expected:?}")
                 }
-                _ => format!("{} rows", form.rows),
+                _ => format!("{} rows", batch.rows),
             };
             let got = data.ty();
             Err(error!(
@@ -80,7 +75,7 @@ impl Layout {
     pub(super) async fn share(
         &self,
         call: Call,
-        form: &Form,
+        batch: &BatchShape,
         first_row: usize,
         outputs: &[Data],
     ) -> anyhow::Result<Reply> {
@@ -90,8 +85,8 @@ impl Layout {
                 parts.push(output.clone());
                 continue;
             };
-            let rows = tensor.rows(first_row..first_row + form.rows)?;
-            let shape = form.apply(rows.shape(), self.output_axes(index, form));
+            let rows = tensor.rows(first_row..first_row + batch.rows)?;
+            let shape = batch.apply(rows.shape(), self.output_axes(index, batch));
             if *shape != *rows.shape() {
                 trims.push((index, shape, vec![rows.clone()]));
             }
@@ -100,8 +95,8 @@ impl Layout {
         assemble(call, parts, trims).await
     }
 
-    fn output_axes(&self, index: usize, form: &Form) -> &Axes {
-        self.outputs.get(index).filter(|_| !form.extents.is_empty()).unwrap_or(NO_AXES)
+    fn output_axes(&self, index: usize, batch: &BatchShape) -> &Axes {
+        self.outputs.get(index).filter(|_| !batch.extents.is_empty()).unwrap_or(NO_AXES)
     }
 }
 
@@ -112,7 +107,7 @@ pub(super) async fn rejoin(
     pieces: Vec<Vec<Data>>,
 ) -> anyhow::Result<Reply> {
     let row_types = |piece: &Vec<Data>| -> Vec<_> {
-        let row_type = |tensor: &Tensor| (tensor.dtype(), Shape::from(&tensor.shape()[1..]));
+        let row_type = |tensor: &Tensor| (tensor.dtype(), Extents::from(&tensor.shape()[1..]));
         piece.iter().map(|output| output.get().map(row_type)).collect()
     };
     if let Some(other) = pieces.iter().find(|piece| row_types(piece) != row_types(&pieces[0])) {
@@ -123,9 +118,9 @@ pub(super) async fn rejoin(
         );
         return Err(unlike.into());
     }
-    let form = Form::of_rows(rows);
+    let batch = BatchShape::of_rows(rows);
     let stacks = pieces[0].iter().enumerate().filter_map(|(index, output)| {
-        let shape = form.apply(output.get::<Tensor>()?.shape(), NO_AXES);
+        let shape = batch.apply(output.get::<Tensor>()?.shape(), NO_AXES);
         Some((
             index,
             shape,
@@ -139,20 +134,21 @@ pub(super) async fn rejoin(
 async fn assemble(
     call: Call,
     mut outputs: Vec<Data>,
-    mut stacks: Vec<(usize, Shape, Vec<Tensor>)>,
+    mut stacks: Vec<(usize, Extents, Vec<Tensor>)>,
 ) -> anyhow::Result<Reply> {
     let mut elements = 0;
     for tensor in stacks.iter_mut().flat_map(|(_, _, tensors)| tensors) {
         elements += tensor.len();
         *tensor = tensor.to_host().await.map_err(|cause| error!(TransferFailed, "{cause}"))?;
     }
+    let tasks = call.resources().tasks.clone();
     let copy = move || {
         for (index, shape, tensors) in stacks {
             outputs[index] = stack(call.alloc_output(index, tensors[0].dtype(), shape)?, &tensors)?;
         }
         Ok(outputs.into())
     };
-    copying(elements, copy).await
+    copying(&tasks, elements, copy).await
 }
 
 fn stack<'a>(
@@ -177,7 +173,7 @@ pub(super) fn none(call: &Call, signature: Option<&Signature>) -> Result<Reply> 
         let dtype = port.ty().spec().and_then(Spec::dtype);
         let (dtype, dims) = dtype.zip(dims(port)).ok_or_else(undeclared)?;
         let others = dims.iter().skip(1).map(|dim| extent_in(call, signature, dim));
-        let shape: Shape = [0].into_iter().chain(others).collect();
+        let shape: Extents = [0].into_iter().chain(others).collect();
         call.alloc_output(index, dtype, shape)
     };
     signature.outputs().iter().enumerate().map(output).collect()

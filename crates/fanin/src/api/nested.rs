@@ -1,0 +1,105 @@
+//! Graphs inside graphs: loading one from a device, running one from a kernel, and a graph as a node.
+
+use std::sync::Arc;
+
+use crate::device::host::{self, HostPayload};
+use crate::graph::Selector;
+use crate::run::{self, Parent, PlanShared};
+use crate::{
+    Call, Data, Device, Graph, Kernel, KernelInfo, Limits, LoadContext, Plan, Port, Program, Reply,
+    Request, Result, Run, Signature, async_trait,
+};
+
+impl LoadContext<'_> {
+    /// Loads another graph on the same executor, for the kernel to keep and run with
+    /// [`Call::run`]. The outer plan is ready only while this one is, and its
+    /// unloading waits for this one's tasks.
+    ///
+    /// # Errors
+    /// As [`Executor::load`](crate::Executor::load).
+    ///
+    /// # Cancel safety
+    /// As [`Executor::load`](crate::Executor::load).
+    pub async fn load_graph(&self, graph: &Graph) -> Result<Plan> {
+        let outer: &PlanShared = self.node.plan.downcast_ref().expect("every node is in a plan");
+        let plan = Plan::load(PlanShared::new(&outer.executor, Limits::new(), Some(outer))?, graph)
+            .await?;
+        self.binding.add_inner_plan(Arc::downgrade(&plan.current()) as _);
+        Ok(plan)
+    }
+}
+
+impl Call {
+    /// Starts a run inside this one. It shares this run's admission, so it neither queues nor is
+    /// refused at shutdown, and it inherits the deadline, cancellation, priority, id and context.
+    ///
+    /// # Errors
+    /// As [`Plan::run`]. It fails at once with [`InvalidGraph`](crate::ErrorKind::InvalidGraph) if it is nested over
+    /// 32 deep, or could deadlock: it needs a slot or a turn that an outer run holds, or whose holders wait for one.
+    pub fn run(&self, plan: &Plan, mut request: Request) -> Run {
+        run::start(&plan.current(), &mut request, Some(Parent::Call(self)))
+    }
+}
+
+impl Program {
+    /// A whole graph, as one node whose inputs and outputs are the graph's.
+    ///
+    /// It is loaded with the outer graph, once for each such node, and each call is a
+    /// [nested run](Call::run). If any of its nodes goes [in order](Program::in_order), the whole does.
+    pub fn graph(graph: &Graph) -> Self {
+        let (label, payload) =
+            (format!("graph {:?}", graph.name()), HostPayload(Box::new(Subgraph(graph.clone()))));
+        let program = Self::new(label, payload).with_default_device(host::ASYNC);
+        if graph.nodes().iter().any(|node| node.program.is_in_order()) {
+            program.in_order()
+        } else {
+            program
+        }
+    }
+}
+
+struct Subgraph(Graph);
+
+#[async_trait]
+impl Device for Subgraph {
+    async fn load(
+        &self,
+        _: &Program,
+        context: &LoadContext<'_>,
+    ) -> anyhow::Result<Arc<dyn Kernel>> {
+        let plan = context.load_graph(&self.0).await?;
+        let compiled = &plan.current().compiled;
+        // An output's dimension names are those of the kernel that made it, and may clash with the inputs'.
+        let outputs = compiled.outputs().iter().map(Port::without_names).collect();
+        let signature = Signature::from_ports(self.0.inputs().cloned().collect(), outputs);
+        let info = KernelInfo::from(signature.clone()).with_coupled_rows(compiled.couples_rows);
+        Ok(Arc::new(Nested { plan, info, signature }))
+    }
+}
+
+struct Nested {
+    plan: Plan,
+    signature: Signature,
+    info: KernelInfo,
+}
+
+#[async_trait]
+impl Kernel for Nested {
+    fn info(&self) -> &KernelInfo {
+        &self.info
+    }
+
+    async fn call(&self, mut call: Call) -> anyhow::Result<Reply> {
+        let mut request = Request::new().leave_on_device();
+        for (port, input) in self.signature.inputs().iter().zip(call.inputs_mut().iter_mut()) {
+            let name = || Selector::Name(port.name().to_owned().into());
+            request.bindings.extend(input.take().map(|data| (name(), data)));
+        }
+        let outputs = call.run(&self.plan, request).await?;
+        let ports = self.signature.outputs().iter();
+        // Cloned, since one value can be several outputs.
+        let reply =
+            ports.map(|port| outputs.data(port.name()).cloned().unwrap_or_else(Data::absent));
+        Ok(reply.collect())
+    }
+}

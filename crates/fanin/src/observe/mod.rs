@@ -1,0 +1,18 @@
+//! What runs report about themselves: events for traces, and figures for metrics.
+
+mod facade;
+mod histogram;
+mod meters;
+mod probe;
+pub(crate) mod series;
+mod sharded;
+mod span;
+pub mod trace;
+
+#[cfg(feature = "metrics")]
+pub(crate) use facade::Facade;
+pub use histogram::Histogram;
+pub(crate) use meters::Registry;
+pub use meters::{NodeMetrics, PlanMetrics};
+pub(crate) use probe::{NodeOutcome, PlanObserver, Probe};
+pub(crate) use span::Probes;

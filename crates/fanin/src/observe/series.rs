@@ -1,0 +1,56 @@
+//! The name and labels of every figure.
+
+use crate::ErrorKind;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Counter,
+    Gauge,
+    Seconds,
+    Sizes,
+}
+
+pub(crate) struct Series {
+    pub(crate) name: &'static str,
+    pub(crate) help: &'static str,
+    pub(crate) kind: Kind,
+}
+
+macro_rules! series {
+    ($($constant:ident: $kind:ident $name:literal, $help:literal;)*) => {$(
+        pub(crate) static $constant: Series =
+            Series { name: concat!("fanin_", $name), help: $help, kind: Kind::$kind };
+    )*};
+}
+
+series! {
+    RUNS: Counter "runs_total", "Runs by outcome.";
+    RUN_TIME: Seconds "run_seconds", "From the start of a successful run to its answer.";
+    ADMISSION: Seconds "admission_wait_seconds", "A run's wait for admission.";
+    WAITING: Seconds "node_wait_seconds", "A node's wait for its device.";
+    COMPUTING: Seconds "node_compute_seconds", "One call on a device.";
+    BATCH_SIZE: Sizes "node_batch_size", "How many runs shared a call.";
+    FAILURES: Counter "node_failures_total", "Runs that failed at a node.";
+    FAILED_BATCHES: Counter "node_failed_batches_total", "Calls that several runs shared, and that failed.";
+    RUNNING: Gauge "runs_running", "Admitted runs whose work has not ended.";
+    QUEUED: Gauge "runs_queued", "Runs that wait for admission.";
+    OUTSTANDING: Gauge "device_outstanding_calls", "Calls that wait for a device or are in it.";
+    CALLS: Counter "device_calls_total", "Calls that have reached a device.";
+    MEMORY: Gauge "device_memory_bytes", "What a device's programs have reserved.";
+    MEMORY_LIMIT: Gauge "device_memory_limit_bytes", "What a device has for programs.";
+    MEMORY_HELD: Gauge "device_memory_held_bytes", "Host memory that a device's programs occupy.";
+    BUDGET: Gauge "memory_limit_bytes", "The executor's memory budget.";
+    BUDGET_USED: Gauge "memory_used_bytes", "What programs and calls have of the memory budget.";
+    HEALTHY: Gauge "device_healthy", "1, or 0 for a device that is lost.";
+    DEPTH: Gauge "queue_depth", "Batches in a data queue.";
+    CAPACITY: Gauge "queue_capacity", "How many batches a data queue holds.";
+    HITS: Counter "buffer_hits_total", "Buffers that came from the pool.";
+    MISSES: Counter "buffer_misses_total", "Buffers that had to be allocated.";
+    IDLE: Gauge "buffer_idle_bytes", "Pooled bytes that wait for reuse.";
+    LENT: Gauge "buffer_lent_bytes", "Pooled bytes that tensors hold.";
+    COPIES: Counter "output_copies_total", "Outputs that were copied into a caller's buffer.";
+}
+
+pub(crate) fn outcome(error: Option<ErrorKind>) -> String {
+    error.map_or("ok".into(), |kind| kind.to_string())
+}
