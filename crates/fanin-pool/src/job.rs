@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use tracing::Span;
 
 use crate::CarriedSpan;
+use crate::spin::spin_for_result;
 
 pub(crate) type Work = Box<dyn FnOnce() + Send>;
 
@@ -36,10 +37,14 @@ pub(crate) fn contain(work: impl FnOnce()) {
 /// its result is discarded.
 #[derive(Debug)]
 #[must_use = "dropping a job before it starts cancels it"]
-pub struct Job<T>(oneshot::Receiver<Result<T, JobError>>);
+pub struct Job<T> {
+    result: oneshot::Receiver<Result<T, JobError>>,
+    /// Whether its first poll may spin for a moment.
+    may_spin: bool,
+}
 
 impl<T: Send + 'static> Job<T> {
-    pub(crate) fn new(job: impl FnOnce() -> T + Send + 'static) -> (Self, Work) {
+    pub(crate) fn new(job: impl FnOnce() -> T + Send + 'static, may_spin: bool) -> (Self, Work) {
         let (sender, receiver) = oneshot::channel();
         let span = CarriedSpan::capture(Span::none);
         let work = move || {
@@ -54,7 +59,7 @@ impl<T: Send + 'static> Job<T> {
                 Err(payload) => _ = sender.send(Err(JobError::from_panic(&*payload))),
             }
         };
-        (Self(receiver), Box::new(work))
+        (Self { result: receiver, may_spin }, Box::new(work))
     }
 }
 
@@ -62,7 +67,10 @@ impl<T> Future for Job<T> {
     type Output = Result<T, JobError>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.0).poll(cx).map(|sent| sent.unwrap_or(Err(JobError::refused())))
+        if std::mem::take(&mut self.may_spin) {
+            spin_for_result(|| !self.result.is_empty());
+        }
+        Pin::new(&mut self.result).poll(cx).map(|sent| sent.unwrap_or(Err(JobError::refused())))
     }
 }
 

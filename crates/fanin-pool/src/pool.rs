@@ -71,7 +71,8 @@ impl Pool {
     /// The future fails if the job panics, or if the pool is shutting down and the caller is not one
     /// of its threads.
     pub fn spawn<T: Send + 'static>(&self, job: impl FnOnce() -> T + Send + 'static) -> Job<T> {
-        let (job, work) = Job::new(job);
+        let (job, work) =
+            Job::new(job, self.shared().spin.is_on() && !self.shared().placer.shares_cores());
         // Refused work is dropped, which its future reports.
         _ = self.shared().push(work);
         job

@@ -1,5 +1,6 @@
 //! How long a thread with nothing to do keeps looking before it sleeps.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
@@ -82,6 +83,11 @@ impl Spin {
         self.low_latency_nanos.store(nanos(policy.low_latency.max(policy.usual)), Relaxed);
     }
 
+    /// Whether idle workers spin on cores of their own.
+    pub(crate) fn is_on(&self) -> bool {
+        !self.lacks_cores && self.usual_nanos.load(Relaxed) > 0
+    }
+
     /// A function that waits a moment and returns `true`, until the limit has passed. It reads the
     /// limit each time, so a change reaches those who are spinning already.
     pub(crate) fn spinner(&self, shares_cores: bool) -> impl FnMut() -> bool {
@@ -106,4 +112,23 @@ impl Spin {
             true
         }
     }
+}
+
+/// Waits a moment for a job's result. A short job on a worker that is awake ends well before its caller's thread could
+/// be parked and woken again. Where that turns out wrong, the thread does not try for more and more of its next jobs.
+pub(crate) fn spin_for_result(is_ready: impl Fn() -> bool) {
+    const LONGEST: Duration = Duration::from_micros(3);
+    const MOST_SKIPPED: u32 = 64;
+    thread_local!(static BACKOFF: Cell<(u32, u32)> = const { Cell::new((0, 0)) });
+
+    let (left_to_skip, last_skipped) = BACKOFF.get();
+    if left_to_skip > 0 {
+        return BACKOFF.set((left_to_skip - 1, last_skipped));
+    }
+    let start = Instant::now();
+    while !is_ready() && start.elapsed() < LONGEST {
+        std::hint::spin_loop();
+    }
+    let skipped = if is_ready() { 0 } else { (2 * last_skipped).clamp(1, MOST_SKIPPED) };
+    BACKOFF.set((skipped, skipped));
 }
