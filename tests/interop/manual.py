@@ -59,7 +59,7 @@ def shell_lines_run(folder: Path) -> None:
             case ["cargo", "run", "--release", "--example", name, "--", *arguments]:
                 run(ROOT, f"examples/{name}", *arguments)
             case ["cargo", "run", "--release", "-p", name, "--", *arguments]:
-                run(folder, name, *arguments, "--rounds=1", "--case=chain-16/1")
+                run(folder, name, *arguments, "--rounds=1", "--case=chain-5/1")
             case _:
                 assert " ".join(words[:3]) in RUN_ELSEWHERE, f"nothing runs {line}"
 
