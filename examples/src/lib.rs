@@ -17,6 +17,9 @@ mod manual {
     #[doc = include_str!("../../docs/control-flow.md")]
     struct ControlFlow;
 
+    #[doc = include_str!("../../docs/dynamic.md")]
+    struct Dynamic;
+
     #[doc = include_str!("../../docs/devices.md")]
     struct Devices;
 

@@ -2,6 +2,7 @@
 
 mod cuda;
 mod dag;
+mod dynamic;
 mod limits;
 mod measure;
 mod model;
@@ -35,6 +36,8 @@ enum Command {
     Cuda(cuda::Args),
     /// The cost of scheduling a node, in five graph shapes.
     Dag(dag::Args),
+    /// Maps, streams, caches and tenants, beside the same jobs in plain Tokio.
+    Dynamic,
     /// The time to refuse what is past a limit, and the cost of inputs ten times the usual size.
     Limits,
     /// MiniLM through fanin, beside calling its engines directly, and in parts beside the whole.
@@ -63,6 +66,7 @@ fn main() -> anyhow::Result<()> {
     match command {
         Command::Cuda(args) => cuda::run(&mut bench, &args)?,
         Command::Dag(args) => dag::run(&mut bench, &args)?,
+        Command::Dynamic => dynamic::run(&mut bench)?,
         Command::Limits => limits::run(&mut bench)?,
         Command::Model(args) => model::run(&mut bench, args)?,
         Command::Pool => pool::run(&mut bench)?,

@@ -9,7 +9,14 @@ use crate::{output, target};
 
 pub async fn run(args: target::Args) -> anyhow::Result<()> {
     let target = args.read().await?;
-    let outline = target.graph().outline();
+    let mut outline = target.graph().outline();
+    // A map in a pipeline file is one node that is called for each row.
+    for node in &mut outline.nodes {
+        if let Some(inner) = node.body.take().and_then(|mut body| body.nodes.pop()) {
+            (node.program, node.devices) = (inner.program, inner.devices);
+            node.notes.extend(["for each row".into()].into_iter().chain(inner.notes));
+        }
+    }
     let weights = |node: &NodeOutline| Model::of(&node.program).map(Model::weight_bytes);
     let size = |bytes| ByteSize(bytes).display().si().to_string();
 
@@ -31,6 +38,7 @@ pub async fn run(args: target::Args) -> anyhow::Result<()> {
                 "reads {}",
                 if node.inputs.is_empty() { "nothing".into() } else { node.inputs.join(", ") }
             ),
+            node.notes.join(", "),
         ]
     };
     let device = |(name, engine): (String, Option<_>)| {

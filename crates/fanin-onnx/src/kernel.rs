@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use fanin::{
-    Call, Error, ErrorKind, Kernel, KernelInfo, LoadContext, MemoryReservation, Reply, Workers,
-    async_trait,
+    Call, Error, ErrorKind, Kernel, KernelInfo, LoadContext, MemoryBudget, MemoryReservation,
+    Reply, Workers, async_trait,
 };
 
 use crate::{Model, coupling, signature};
@@ -21,37 +21,61 @@ pub(crate) trait Work: FnOnce(&mut Call) -> anyhow::Result<Reply> + Send + 'stat
 
 impl<F: FnOnce(&mut Call) -> anyhow::Result<Reply> + Send + 'static> Work for F {}
 
-/// Runs `open` off the async workers, and off the device's, where it would hold up other plans' calls.
+/// Gives the kernel the engine that the device has for this model, and calls `open` only if it has none.
 pub(crate) async fn load<E: Engine>(
     model: Model,
     context: &LoadContext<'_>,
     open: impl FnOnce(&Model) -> anyhow::Result<E> + Send + 'static,
 ) -> anyhow::Result<Arc<dyn Kernel>> {
-    let (opened, budget) = (model.clone(), context.memory().clone());
-    let loading = tokio::task::spawn_blocking(move || {
-        let load = || {
-            let mut proto = opened.flattened()?;
-            let in_memory = proto.weights_mut().iter().map(|it| it.bytes_in_memory()).sum();
-            let (held, couples_rows) = (budget.hold(in_memory)?, coupling::couples_rows(&proto));
-            drop(proto);
-            Ok((open(&opened)?, couples_rows, held))
-        };
-        catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|panic| Err(crashed(&*panic)))
-    });
-    let (engine, couples_rows, _weights_in_memory) =
-        loading.await?.map_err(|cause| model.error(&cause))?;
-    let info = KernelInfo::from(model.signature().clone()).with_coupled_rows(couples_rows);
-    let (engine, workers) = (Arc::new(engine), context.workers()?);
-    Ok(Arc::new(ModelKernel { engine, model, info, workers, _weights_in_memory }))
+    let (key, bytes, budget) = (model.load_key(), model.weight_bytes(), context.memory().clone());
+    let loaded = context.share(key, bytes, || Loaded::open(model, budget, open)).await?;
+    let info =
+        KernelInfo::from(loaded.model.signature().clone()).with_coupled_rows(loaded.couples_rows);
+    Ok(Arc::new(ModelKernel { loaded, info, workers: context.workers()? }))
+}
+
+/// What all kernels of one model on one device share.
+struct Loaded<E> {
+    engine: Arc<E>,
+    model: Model,
+    couples_rows: bool,
+    /// For those that `model` could not leave on disk, beside the engine's own copies.
+    _weights_in_memory: MemoryReservation,
+}
+
+impl<E: Engine> Loaded<E> {
+    /// Runs `open` off the async workers, and off the device's, where it would hold up other plans' calls.
+    async fn open(
+        model: Model,
+        budget: MemoryBudget,
+        open: impl FnOnce(&Model) -> anyhow::Result<E> + Send + 'static,
+    ) -> anyhow::Result<Self> {
+        let loading = tokio::task::spawn_blocking(move || {
+            let load = || {
+                let mut proto = model.flattened()?;
+                let in_memory = proto.weights_mut().iter().map(|it| it.bytes_in_memory()).sum();
+                let (_weights_in_memory, couples_rows) =
+                    (budget.hold(in_memory)?, coupling::couples_rows(&proto));
+                drop(proto);
+                Ok(Self {
+                    engine: open(&model)?.into(),
+                    model: model.clone(),
+                    couples_rows,
+                    _weights_in_memory,
+                })
+            };
+            let loaded =
+                catch_unwind(AssertUnwindSafe(load)).unwrap_or_else(|panic| Err(crashed(&*panic)));
+            loaded.map_err(|cause| model.error(&cause))
+        });
+        loading.await?
+    }
 }
 
 struct ModelKernel<E> {
-    engine: Arc<E>,
-    model: Model,
+    loaded: Arc<Loaded<E>>,
     workers: Workers,
     info: KernelInfo,
-    /// For those that `model` could not leave on disk, beside the engine's own copies.
-    _weights_in_memory: MemoryReservation,
 }
 
 #[async_trait]
@@ -61,8 +85,8 @@ impl<E: Engine> Kernel for ModelKernel<E> {
     }
 
     async fn call(&self, call: Call) -> anyhow::Result<Reply> {
-        let (work, _while_wanted) = self.engine.clone().prepare()?;
-        let model = self.model.clone();
+        let (work, _while_wanted) = self.loaded.engine.clone().prepare()?;
+        let model = self.loaded.model.clone();
         self.workers.run(call, move |call| run(&model, work, call)).await
     }
 }

@@ -29,6 +29,7 @@ mod embedded;
 mod external;
 #[cfg(any(feature = "ort", feature = "tract"))]
 mod hints;
+mod identity;
 mod kernel;
 mod model;
 #[cfg(feature = "ort")]

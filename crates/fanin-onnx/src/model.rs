@@ -9,6 +9,7 @@ use anyhow::{Context, anyhow};
 use fanin::{LoadContext, Program, Signature};
 
 use crate::analysis::{self, Flow};
+use crate::identity::Identity;
 use crate::{proto, signature, storage};
 
 /// The model at `path`, as a program for an ONNX device. The file is read when the graph is loaded.
@@ -35,6 +36,7 @@ struct Inner {
     proto: proto::Model,
     signature: Signature,
     omitted_outputs: Vec<String>,
+    identity: Identity,
 }
 
 impl Model {
@@ -48,7 +50,8 @@ impl Model {
         let path = path.as_ref();
         let label = path.display().to_string();
         let read = || {
-            let model = Self::new(label.clone(), path, storage::read(path)?)?;
+            let (proto, identity) = storage::read(path)?;
+            let model = Self::identified(label.clone(), path, proto, identity)?;
             Flow::new(model.proto().main())?;
             Ok(model)
         };
@@ -65,10 +68,26 @@ impl Model {
         files.into_iter().any(|own| own.canonicalize().is_ok_and(|own| own == file))
     }
 
-    pub(crate) fn new(label: String, path: &Path, mut proto: proto::Model) -> anyhow::Result<Self> {
+    pub(crate) fn new(label: String, path: &Path, proto: proto::Model) -> anyhow::Result<Self> {
+        Self::identified(label, path, proto, Identity::unique())
+    }
+
+    fn identified(
+        label: String,
+        path: &Path,
+        mut proto: proto::Model,
+        identity: Identity,
+    ) -> anyhow::Result<Self> {
         let omitted_outputs = signature::omit_non_tensors(proto.main_mut())?;
         let signature = signature::declared(proto.main())?;
-        Ok(Self(Arc::new(Inner { label, path: path.into(), proto, signature, omitted_outputs })))
+        Ok(Self(Arc::new(Inner {
+            label,
+            path: path.into(),
+            proto,
+            signature,
+            omitted_outputs,
+            identity,
+        })))
     }
 
     /// The inputs and outputs that it declares.
@@ -126,6 +145,11 @@ impl Model {
         &self.0.proto
     }
 
+    /// Equal for two models that an engine would load alike.
+    pub(crate) fn load_key(&self) -> (Identity, Signature) {
+        (self.0.identity.clone(), self.signature().clone())
+    }
+
     pub(crate) fn label(&self) -> &str {
         &self.0.label
     }
@@ -159,8 +183,7 @@ enum Source {
     Read(Model),
 }
 
-/// What every ONNX device does first: finds the model, reserves its memory, and takes any correction
-/// of its signature.
+/// What every ONNX device does first: finds the model, and takes any correction of its signature.
 pub(crate) async fn for_load(
     program: &Program,
     context: &LoadContext<'_>,
@@ -172,15 +195,15 @@ pub(crate) async fn for_load(
         Source::Read(model) => model,
         Source::File(path) => tokio::task::spawn_blocking(|| Model::read(path)).await??,
     };
-    context.reserve_memory(model.weight_bytes())?;
     let Some(given) = program.signature().filter(|&given| given != model.signature()) else {
         return Ok(model);
     };
     let mut proto = model.proto().clone();
     signature::correct(proto.main_mut(), given).map_err(|cause| model.error(&cause))?;
-    let (label, path) = (model.0.label.clone(), model.0.path.clone());
+    let (label, path, identity) =
+        (model.0.label.clone(), model.0.path.clone(), model.0.identity.clone());
     let (signature, omitted_outputs) = (given.clone(), model.0.omitted_outputs.clone());
-    Ok(Model(Arc::new(Inner { label, path, proto, signature, omitted_outputs })))
+    Ok(Model(Arc::new(Inner { label, path, proto, signature, omitted_outputs, identity })))
 }
 
 /// One message with the file and the cause, so that both show wherever only one would. It keeps the kind

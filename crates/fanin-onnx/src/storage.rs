@@ -8,6 +8,7 @@ use anyhow::{Context, anyhow, ensure};
 use prost::Message;
 use prost::bytes::Bytes;
 
+use crate::identity::Identity;
 use crate::proto::WeightFile;
 use crate::weights;
 use crate::{analysis, proto, signature};
@@ -15,7 +16,7 @@ use crate::{analysis, proto, signature};
 /// Protobuf's limit on a message.
 const MOST_BYTES: u64 = 2 << 30;
 
-pub(crate) fn read(path: &Path) -> anyhow::Result<proto::Model> {
+pub(crate) fn read(path: &Path) -> anyhow::Result<(proto::Model, Identity)> {
     let file = File::open(path)?;
     let (metadata, mut bytes) = (file.metadata()?, Vec::new());
     let too_large =
@@ -36,8 +37,14 @@ pub(crate) fn read(path: &Path) -> anyhow::Result<proto::Model> {
     ensure!(!model.opsets.is_empty(), "not an ONNX model, or a truncated one (it names no opset)");
 
     let own = path.canonicalize().ok().filter(|_| metadata.is_file());
-    let own = own.map(|path| WeightFile::new(path, &metadata));
-    weights::leave_on_disk(&mut model, path, own, &bytes)?;
+    weights::leave_on_disk(
+        &mut model,
+        path,
+        own.clone().map(|own| WeightFile::new(own, &metadata)),
+        &bytes,
+    )?;
+    let identity =
+        own.map_or(Ok(Identity::unique()), |own| Identity::of_file(own, &bytes, &mut model))?;
     // So that no attribute keeps the whole file in memory.
     analysis::for_each_operator(&mut model, &mut |operator| {
         let strings = operator
@@ -48,7 +55,7 @@ pub(crate) fn read(path: &Path) -> anyhow::Result<proto::Model> {
     });
     let graph = model.main_mut();
     graph.outputs = signature::without_repeats(std::mem::take(&mut graph.outputs));
-    Ok(model)
+    Ok((model, identity))
 }
 
 /// A file that is written under another name, and removed unless it has been put in its place.

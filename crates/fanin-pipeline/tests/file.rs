@@ -117,7 +117,7 @@ async fn a_mistake_is_named_with_its_line() {
     let folder = Folder::new();
     for (right, wrong, message) in [
         ("format = 1", "", "p.toml:1: not a pipeline file"),
-        ("format = 1", "format = 2\nnovelty = 1", "p.toml:1: format 2 is unknown"),
+        ("format = 1", "format = 3\nnovelty = 1", "p.toml:1: format 3 is unknown"),
         ("name = ", "name ", "p.toml:2: "),
         (
             "threads",

@@ -261,3 +261,107 @@ signature.outputs.score = {{}}
         load(&file(right), &mocks).await.unwrap();
     }
 }
+
+/// The keys that format 2 has added. It must always open as it stands.
+const FORMAT_2: &str = r#"format = 2
+limits.bytes = "64MiB"
+tenants.small = { weight = 2, running = 1, queued = 0 }
+other_tenants.queued = 100
+
+[inputs]
+scores = { type = "f32" }
+bias = { type = "f32" }
+
+[devices]
+first = { kind = "mock", index = 0 }
+second = { kind = "mock", index = 1 }
+
+[nodes.model]
+step = "mocked"
+device = "first"
+inputs = ["scores", "bias"]
+signature.inputs.row = { type = "f32", shape = [1, "width"] }
+signature.inputs.bias = { type = "f32" }
+signature.outputs.row = { type = "f32", shape = [1, "width"] }
+map = { concurrency = 2, share = "bias" }
+cache = { size = "1MiB", ttl = "1m", across_tenants = true }
+give_up_before = "10ms"
+
+[nodes.backup]
+step = "mocked"
+device = "second"
+inputs = ["scores"]
+hedge = { after = "1h", budget = 0.5 }
+batch = { rows = 4, max_size = 100, pad_side = "left" }
+optional = true
+
+[nodes.either]
+step = "first-ok"
+inputs = ["model", "backup"]
+
+[outputs]
+y = "either"
+"#;
+
+#[tokio::test(start_paused = true)]
+async fn format_2_maps_caches_races_and_does_without() {
+    use std::time::Duration;
+
+    let mocks = [MockDevice::new(), MockDevice::new()];
+    let (_executor, plan) = load(FORMAT_2, &mocks).await.unwrap();
+    let rows = Tensor::new([3, 1], vec![1.0_f32, 1.0, 2.0]).unwrap();
+    let request =
+        || Request::new().input("scores", rows.clone()).input("bias", [0.0_f32; 5]).tenant("small");
+    mocks[1].node("backup").delay(Duration::from_secs(1));
+
+    let (first, second) = tokio::join!(plan.run(request()), plan.run(request()));
+    assert_eq!(
+        (first.unwrap().tensor("y").unwrap(), second.unwrap_err().kind()),
+        (&rows, ErrorKind::Overloaded)
+    );
+    assert_eq!(mocks[0].calls().len(), 2);
+
+    mocks[0].node("each row").fail_next("no");
+    let outputs = plan
+        .run(Request::new().input("scores", rows.clone()).input("bias", [1.0_f32]))
+        .await
+        .unwrap();
+    assert_eq!(outputs.tensor("y").unwrap(), &rows);
+    assert_eq!(outputs.failures()[0].to_string(), r#"node "model" > "each row": item 0: no"#);
+
+    for (right, wrong, message) in [
+        ("format = 2", "format = 1", r#":21: node "model": `map` needs `format = 2`"#),
+        ("format = 2", "format = 3", "this fanin reads up to format 2"),
+        (
+            "share = \"bias\"",
+            "share = \"bais\"",
+            r#"`map`: there is no input "bais"; did you mean "bias"?"#,
+        ),
+        (
+            "share = \"bias\"",
+            "share = [\"bias\", \"row\"]",
+            "it has no input to take the rows from",
+        ),
+        ("size = \"1MiB\", ", "", "`cache`: `size` is missing"),
+        ("budget = 0.5", "budget = 5.0", "`budget` must be above 0 and at most 1"),
+        ("weight = 2", "weight = 0", r#"tenant "small": `weight` must be at least 1"#),
+    ] {
+        let error =
+            load(&FORMAT_2.replacen(right, wrong, 1), &mocks).await.unwrap_err().to_string();
+        assert!(error.contains(message), "{error}");
+    }
+}
+
+#[tokio::test]
+async fn in_format_1_a_registered_step_keeps_the_keys_that_format_2_has_taken() {
+    let registry = Registry::new().step("own", |settings| {
+        let cache: f32 = settings.require("cache")?;
+        Ok(Program::task(async move |_| Ok(Tensor::from([cache]))))
+    });
+    let folder = tempfile::tempdir().unwrap();
+    let text = "format = 1\nnodes.a = { step = \"own\", cache = 3 }\noutputs.y = \"a\"";
+    std::fs::write(folder.path().join("p.toml"), text).unwrap();
+    let (_executor, plan) =
+        registry.read(folder.path().join("p.toml")).await.unwrap().load().await.unwrap();
+    assert_eq!(plan.run(Request::new()).await.unwrap().slice::<f32>("y").unwrap(), [3.0]);
+}

@@ -1,10 +1,11 @@
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
 use crate::error::Problem;
 use crate::storage::{Header, Storage, Store, element_count};
-use crate::{DType, Element, TensorError, TensorMut, with_element};
+use crate::{DType, Element, TensorError, TensorMut, bf16, f16, with_element};
 
 /// A shared, immutable, row-major array.
 ///
@@ -174,6 +175,45 @@ impl Tensor {
     /// If the number of elements differs.
     pub fn reshape(&self, shape: impl AsRef<[usize]>) -> Result<Self, TensorError> {
         Self::checked(self.dtype(), shape.as_ref(), self.len(), self.view(0))
+    }
+
+    /// Whether another tensor keeps the same memory alive: a clone, a view, or the tensor that this is a view of.
+    pub fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1 || Arc::strong_count(&self.base().0.0) > 1
+    }
+
+    /// Feeds the type, the shape and the bits of the elements to `state`. Two tensors give the same bytes only if
+    /// they are the same in all of those, so `0.0` and `-0.0` differ.
+    ///
+    /// # Errors
+    /// If it is not on the host.
+    pub fn hash_bits(&self, state: &mut impl Hasher) -> Result<(), TensorError> {
+        /// In pieces, since a hasher is slow to take one element at a time.
+        fn floats<T: Copy, Bits: Hash + Copy + Default>(
+            all: &[T],
+            bits: impl Fn(T) -> Bits,
+            state: &mut impl Hasher,
+        ) {
+            let mut buffer = [Bits::default(); 64];
+            for piece in all.chunks(buffer.len()) {
+                buffer.iter_mut().zip(piece).for_each(|(own, &float)| *own = bits(float));
+                Bits::hash_slice(&buffer[..piece.len()], state);
+            }
+        }
+        macro_rules! by_type {
+            ($($exact:ident: $ty:ty),*) => {
+                match self.dtype() {
+                    $(DType::$exact => <$ty>::hash_slice(self.as_slice()?, state),)*
+                    DType::F16 => floats(self.as_slice()?, f16::to_bits, state),
+                    DType::BF16 => floats(self.as_slice()?, bf16::to_bits, state),
+                    DType::F32 => floats(self.as_slice()?, f32::to_bits, state),
+                    DType::F64 => floats(self.as_slice()?, f64::to_bits, state),
+                }
+            };
+        }
+        (self.dtype(), self.shape()).hash(state);
+        by_type!(Bool: bool, U8: u8, U16: u16, U32: u32, U64: u64, I8: i8, I16: i16, I32: i32, I64: i64, Bytes: Vec<u8>);
+        Ok(())
     }
 
     /// Makes the tensor writable without copying.

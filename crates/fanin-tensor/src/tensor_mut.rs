@@ -133,6 +133,23 @@ impl TensorMut {
     /// # Errors
     /// If the types or ranks differ, `source` is not on the host, or its rows do not fit.
     pub fn paste(&mut self, first_row: usize, source: &Tensor) -> Result<(), TensorError> {
+        self.paste_aligned(first_row, source, false)
+    }
+
+    /// As [`TensorMut::paste`], with the ends of the other axes aligned, so it pads and trims at their starts.
+    ///
+    /// # Errors
+    /// As [`TensorMut::paste`].
+    pub fn paste_at_end(&mut self, first_row: usize, source: &Tensor) -> Result<(), TensorError> {
+        self.paste_aligned(first_row, source, true)
+    }
+
+    fn paste_aligned(
+        &mut self,
+        first_row: usize,
+        source: &Tensor,
+        at_end: bool,
+    ) -> Result<(), TensorError> {
         let (ours, theirs) = (self.shape().to_vec(), source.shape());
         if ours.len() != theirs.len() {
             return Err(Problem::WrongRank { expected: ours.len(), shape: theirs.to_vec() }.into());
@@ -144,7 +161,7 @@ impl TensorMut {
         let width: usize = ours[1..].iter().product();
         with_element!(self.dtype(), T => {
             let target = &mut self.as_mut_slice::<T>()?[rows.start * width..rows.end * width];
-            copy_overlap(target, &ours[1..], source.as_slice()?, &theirs[1..]);
+            copy_overlap(target, &ours[1..], source.as_slice()?, &theirs[1..], at_end);
         });
         Ok(())
     }
@@ -207,14 +224,28 @@ impl TensorMut {
     }
 }
 
-/// Each slice is a run of blocks of the shape beside it.
-fn copy_overlap<T: Clone>(target: &mut [T], ours: &[usize], source: &[T], theirs: &[usize]) {
-    let len = target.len().min(source.len());
-    if len == 0 || ours == theirs {
-        return target[..len].clone_from_slice(&source[..len]);
+/// Each slice is a run of blocks of the shape beside it. Either their first blocks meet, or their last.
+fn copy_overlap<T: Clone>(
+    target: &mut [T],
+    ours: &[usize],
+    source: &[T],
+    theirs: &[usize],
+    at_end: bool,
+) {
+    if target.is_empty() || source.is_empty() {
+        return;
     }
-    let blocks = target.chunks_mut(ours.iter().product());
-    for (target, source) in blocks.zip(source.chunks(theirs.iter().product())) {
-        copy_overlap(target, &ours[1..], source, &theirs[1..]);
+    let (our_block, their_block): (usize, usize) = (ours.iter().product(), theirs.iter().product());
+    let count = (target.len() / our_block).min(source.len() / their_block);
+    let shared =
+        |len: usize, block: usize| if at_end { len - count * block..len } else { 0..count * block };
+    let (our_range, their_range) =
+        (shared(target.len(), our_block), shared(source.len(), their_block));
+    let (target, source) = (&mut target[our_range], &source[their_range]);
+    if ours == theirs {
+        return target.clone_from_slice(source);
+    }
+    for (target, source) in target.chunks_mut(our_block).zip(source.chunks(their_block)) {
+        copy_overlap(target, &ours[1..], source, &theirs[1..], at_end);
     }
 }

@@ -25,7 +25,7 @@
 //! ```
 //!
 //! # Features
-//! `test-util` adds the module `fanin::test`, with a mock device, a simulated accelerator and a
+//! `cache` adds `NodeBuilder::cache`. `test-util` adds the module `fanin::test`, with a mock device, a simulated accelerator and a
 //! conformance suite for devices. `tower` makes a [`Plan`] a `tower::Service`. `metrics`
 //! reports to the recorder of the crate of that name.
 
@@ -70,18 +70,21 @@ pub use fanin_tensor::{
 pub use tokio_util::sync::CancellationToken;
 
 pub use api::{
-    DeviceStatus, Executor, ExecutorBuilder, Gauges, IntoRequest, Plan, Retired, Runs, Sequence,
-    Stuck, StuckRun,
+    DeviceStatus, Executor, ExecutorBuilder, Gauges, IntoRequest, MapBody, MapBuilder, Plan,
+    Retired, RunStream, Runs, Sequence, Stuck, StuckRun,
 };
 pub use base::{Data, Error, ErrorKind, Port, Reply, Result, RunId, RustType, Signature, Type};
 pub use device::{Device, DeviceInfo, Health, Host, LoadContext, Program, Workers};
 #[doc(inline)]
 pub use graph::{Graph, GraphBuilder, Inputs, Value};
 pub use graph::{outputs::Outputs, request::Request};
-pub use kernel::{Call, Kernel, KernelInfo};
+pub use kernel::{Call, Emitter, Kernel, KernelInfo};
+#[cfg(feature = "cache")]
 #[doc(inline)]
-pub use layer::{Batching, Retry};
-pub use limit::{IfBusy, Limits, Priority};
+pub use layer::Cache;
+#[doc(inline)]
+pub use layer::{Batching, Hedge, Retry};
+pub use limit::{IfBusy, Limits, Priority, TenantLimits};
 pub use memory::{MemoryBudget, MemoryReservation};
 pub use observe::trace;
 pub use run::Run;

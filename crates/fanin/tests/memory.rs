@@ -133,6 +133,22 @@ async fn bad_samples_leave_nothing(executor: &Executor) {
     plan.unload().await;
 }
 
+async fn idle_tenants_leave_nothing(executor: &Executor, input: &Tensor) {
+    let (plan, x) = layers(executor, 1, 1, true).await;
+    let burst = async |tenants: std::ops::Range<u32>| {
+        let runs = tenants
+            .map(|it| plan.run(Request::new().input(x, input.clone()).tenant(it.to_string())));
+        futures::future::try_join_all(runs).await.unwrap();
+    };
+    burst(0..2000).await;
+    let region = Region::new(ALLOCATOR);
+    for start in (2000..20_000).step_by(2000) {
+        burst(start..start + 2000).await;
+    }
+    assert!(live_bytes(&region) < 32 << 10, "{} bytes more", live_bytes(&region));
+    plan.unload().await;
+}
+
 async fn memory_is_linear_in_graph_size(executor: &Executor, input: &Tensor) {
     let mut per_node = Vec::new();
     for nodes in [1000, 100_000] {
@@ -159,5 +175,6 @@ async fn runs_allocate_little_and_keep_nothing() {
         memory_and_tasks_return_to_their_warm_level(&executor, &input, waits).await;
     }
     bad_samples_leave_nothing(&executor).await;
+    idle_tenants_leave_nothing(&executor, &input).await;
     memory_is_linear_in_graph_size(&executor, &input).await;
 }

@@ -34,6 +34,9 @@ struct Record<'a> {
     outputs: Option<Named<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<String>,
+    /// What has failed without failing the run.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    failures: Vec<String>,
 }
 
 #[derive(Default)]
@@ -164,6 +167,11 @@ async fn write(
             text,
             outputs: named,
             error: outputs.as_ref().err().cloned(),
+            failures: outputs
+                .iter()
+                .flat_map(Outputs::failures)
+                .map(|it| format!("{it:#}"))
+                .collect(),
         };
         let written = serde_json::to_writer(&mut out, &record).map_err(io::Error::from);
         written

@@ -110,6 +110,9 @@ fn deliver(args: &Args, graph: &Graph, outputs: &Outputs) -> anyhow::Result<()> 
     // Printed first, so that the result is not lost if it cannot be saved; and the other way round.
     let printed =
         if args.json { output::print([json()?]) } else { output::print(all().map(describe)) };
+    for failure in outputs.failures() {
+        output::warning(format_args!("the run went on without {failure:#}"));
+    }
     for (name, tensor) in present() {
         if let count @ 1.. = summary::nan_count(tensor) {
             let (len, advice) = (tensor.len(), "`fanin check` compares two engines");

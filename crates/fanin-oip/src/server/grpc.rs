@@ -19,9 +19,11 @@ use tonic::codec::{EncodeBody, SingleMessageCompressionOverride};
 
 use super::Server;
 use super::gate::{GRPC_PREFIX, Purpose};
-use super::models::{Inference, check_parameters, server_metadata};
+use super::models::{FAILURES, Inference, check_parameters, server_metadata, tenant};
 use super::refusal::Refusal;
-use crate::wire::messages::{Choice, InferRequest, InferResponse, Parameters, Query, Verdict};
+use crate::wire::messages::{
+    Choice, InferRequest, InferResponse, Parameter, Parameters, Query, Verdict,
+};
 use crate::wire::{Codec, SERVICE, clip, decode_bounded, from_grpc, sized, to_grpc};
 
 const RAW_INPUTS: u32 = 7;
@@ -81,7 +83,8 @@ async fn answer(
     Ok(match method {
         "ModelInfer" => {
             drop(framed);
-            let (response, mut memory) = infer(server, message, deadline).await?;
+            let (response, mut memory) =
+                infer(server, message, deadline, tenant(&head.headers)?).await?;
             let charge =
                 move |frame: Frame<Bytes>| frame.map_data(|data| held.charge(data, memory.take()));
             respond(response).map(|body| tonic::body::Body::new(body.map_frame(charge)))
@@ -103,6 +106,7 @@ async fn infer(
     server: &Server,
     message: Bytes,
     deadline: Option<Instant>,
+    tenant: Option<&str>,
 ) -> Result<(InferResponse, Option<MemoryReservation>), Refusal> {
     let size = message.len();
     let request = decode_bounded(message, Some(RAW_INPUTS)).map_err(Refusal::invalid)?;
@@ -122,11 +126,15 @@ async fn infer(
         timeout_micros: whole(&parameters, "timeout")?,
         deadline,
     };
-    let answer = server.infer(model, inference).await?;
+    let answer = server.infer(model, inference, tenant).await?;
     let outputs = answer.outputs.iter().map(|(name, tensor)| (&**name, tensor));
     let (outputs, raw_contents) = to_grpc(outputs).map_err(Refusal::internal)?;
     let model_version = answer.version.clone();
-    let response = InferResponse { model_name, model_version, id, outputs, raw_contents };
+    let failures =
+        answer.failures.iter().map(|text| Parameter { choice: Some(Choice::Text(text.clone())) });
+    let parameters = failures.map(|failures| (FAILURES.into(), failures)).collect();
+    let response =
+        InferResponse { model_name, model_version, id, parameters, outputs, raw_contents };
     let memory = answer.hold(response.encoded_len())?;
     Ok((response, memory))
 }

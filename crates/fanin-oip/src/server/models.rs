@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fanin::{MemoryBudget, MemoryReservation, Plan, Priority, Request, Tensor};
+use http::HeaderMap;
 use tokio::time::Instant;
 
 use super::Server;
@@ -12,6 +13,12 @@ use crate::wire::{clip, to_metadata};
 
 /// Triton's parameters of a tensor that would change the answer, and name memory that is not the client's.
 const UNSUPPORTED: [&str; 2] = ["classification", "shared_memory_region"];
+
+/// A header and not a parameter, so that a proxy can set it.
+const TENANT: &str = "fanin-tenant";
+const LONGEST_TENANT: usize = 256;
+/// The parameter of an answer that tells of nodes that have failed without failing the run.
+pub(super) const FAILURES: &str = "failures";
 
 pub(super) struct Model {
     pub(super) name: String,
@@ -32,6 +39,8 @@ pub(super) struct Answer {
     pub(super) version: String,
     /// Without those that were skipped.
     pub(super) outputs: Vec<(String, Tensor)>,
+    /// The first few of the run's, each on a line.
+    pub(super) failures: Option<String>,
     memory: MemoryBudget,
 }
 
@@ -51,6 +60,18 @@ pub(super) fn check_parameters(has: impl Fn(&str) -> bool) -> Result<(), Refusal
     found.map_or(Ok(()), |name| {
         Err(Refusal::unsupported(format_args!("the parameter {name:?} is not supported")))
     })
+}
+
+pub(super) fn tenant(headers: &HeaderMap) -> Result<Option<&str>, Refusal> {
+    let mut given =
+        headers.get_all(TENANT).iter().map(|value| std::str::from_utf8(value.as_bytes()));
+    match (given.next(), given.next()) {
+        (None, _) => Ok(None),
+        (Some(Ok(name)), None) if (1..=LONGEST_TENANT).contains(&name.len()) => Ok(Some(name)),
+        _ => Err(Refusal::invalid(format_args!(
+            "the header {TENANT} must be given once, as 1 to {LONGEST_TENANT} bytes of UTF-8"
+        ))),
+    }
 }
 
 pub(super) fn server_metadata() -> ServerMetadata {
@@ -82,6 +103,7 @@ impl Server {
         &self,
         model: &Model,
         inference: Inference,
+        tenant: Option<&str>,
     ) -> Result<Answer, Refusal> {
         // Counted before the check, so that a drain either refuses it or waits for it.
         let _counted = self.0.inferences.token();
@@ -108,6 +130,7 @@ impl Server {
                 0 | 2 => Priority::Normal,
                 _ => Priority::Low,
             });
+        let request = tenant.into_iter().fold(request, Request::tenant);
         let timeout = (timeout_micros > 0).then(|| Duration::from_micros(timeout_micros));
         let results = model.plan.run(timeout.into_iter().fold(request, Request::timeout)).await?;
 
@@ -119,7 +142,9 @@ impl Server {
             .filter_map(|name| Some((results.tensor(&*name).ok()?.clone(), name)));
         let outputs = present.map(|(tensor, name)| (name, tensor)).collect();
         let memory = model.plan.executor().memory().clone();
-        Ok(Answer { version: results.version().to_string(), outputs, memory })
+        let failures: Vec<_> = results.failures().iter().take(8).map(ToString::to_string).collect();
+        let failures = (!failures.is_empty()).then(|| failures.join("\n"));
+        Ok(Answer { version: results.version().to_string(), outputs, failures, memory })
     }
 
     pub(super) fn prometheus(&self) -> String {

@@ -87,6 +87,8 @@ pub(crate) struct InferResponse {
     pub(crate) model_version: String,
     #[prost(string, tag = "3")]
     pub(crate) id: String,
+    #[prost(btree_map = "string, message", tag = "4")]
+    pub(crate) parameters: Parameters,
     #[prost(message, repeated, tag = "5")]
     pub(crate) outputs: Vec<InferTensor>,
     #[prost(bytes = "bytes", repeated, tag = "6")]
@@ -118,7 +120,7 @@ pub(crate) struct RequestedOutput {
 
 #[derive(PartialEq, Message)]
 pub(crate) struct Parameter {
-    #[prost(oneof = "Choice", tags = "2, 5")]
+    #[prost(oneof = "Choice", tags = "2, 3, 5")]
     pub(crate) choice: Option<Choice>,
 }
 
@@ -126,6 +128,8 @@ pub(crate) struct Parameter {
 pub(crate) enum Choice {
     #[prost(int64, tag = "2")]
     Signed(i64),
+    #[prost(string, tag = "3")]
+    Text(String),
     #[prost(uint64, tag = "5")]
     Unsigned(u64),
 }

@@ -189,3 +189,29 @@ async fn an_application_keeps_its_own_metrics_route() {
     let response = own.merge(server.router()).oneshot(request).await.unwrap();
     assert_eq!(axum::body::to_bytes(response.into_body(), 3).await.unwrap(), "own");
 }
+
+#[tokio::test]
+async fn a_header_names_the_tenant_and_an_answer_tells_of_optional_nodes_that_have_failed() {
+    let mut rig = Rig::new().await;
+    let optional = graph(fanin::Program::new("anything", ()), |node| node.on("mock").optional());
+    rig.server = Server::builder()
+        .model("echo", rig.executor.load(&optional).await.unwrap())
+        .build()
+        .unwrap();
+    rig.mock
+        .node("inner")
+        .reply(|call| Err::<(), _>(anyhow::anyhow!("not for {:?}", call.tenant())));
+    let body = || asking("FP32", json!([1]), json!([1.0])).to_string();
+
+    let (status, answer) =
+        send(&rig, Request::post(INFER).header("Fanin-Tenant", "acme"), body()).await;
+    let answer: Value = serde_json::from_slice(&answer).unwrap();
+    assert_eq!((status, &answer["outputs"]), (200, &json!([])));
+    assert_eq!(answer["parameters"], json!({"failures": r#"node "inner": not for Some("acme")"#}));
+    for wrong in [String::new(), "a".repeat(257)] {
+        assert_eq!(
+            send(&rig, Request::post(INFER).header("fanin-tenant", wrong), body()).await.0,
+            400
+        );
+    }
+}

@@ -28,7 +28,7 @@ use crate::model::for_load;
 
 /// Runs ONNX models on the CPU, with the kernels of [rten], which is written in Rust.
 ///
-/// Each model is loaded once, with its weights packed for the CPU, and all calls share it. They
+/// Each model is loaded once, with its weights packed for the CPU, and all plans and calls share it. They
 /// also share the device's threads: one call uses them all, and several split them.
 ///
 /// Integers and `f64` are computed in their own types, and 16-bit floats in `f32`. A model with an

@@ -103,10 +103,12 @@ impl Device for Tract {
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
         let (options, model) = (self.clone(), for_load(program, context).await?);
-        let on_host = if self.runtime == "cpu" { model.weight_bytes() } else { 0 };
-        let _weights =
-            context.memory().hold(on_host).map_err(|cause| model.error(&cause.into()))?;
+        let (on_host, budget) = (
+            if self.runtime == "cpu" { model.weight_bytes() } else { 0 },
+            context.memory().clone(),
+        );
         let open = move |model: &Model| {
+            let _weights = budget.hold(on_host)?;
             let runnable = options.prepare(model).map_err(|cause| anyhow!("{cause:#}"))?;
             Ok(Session { runnable, model: model.clone(), _weights })
         };

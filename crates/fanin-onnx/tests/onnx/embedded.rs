@@ -111,9 +111,40 @@ async fn weights_count_against_the_devices_memory_until_they_are_unloaded() {
     let graph = model.graph("onnx").unwrap();
     let first = executor.load(&graph).await.unwrap();
     assert_eq!(executor.devices()[0].memory_used, 16);
-    assert_eq!(executor.load(&graph).await.unwrap_err().kind(), ErrorKind::OutOfMemory);
+    let (_other_folder, other) = read(&dense());
+    let other = other.graph("onnx").unwrap();
+    assert_eq!(executor.load(&other).await.unwrap_err().kind(), ErrorKind::OutOfMemory);
     first.unload().await;
-    executor.load(&graph).await.unwrap();
+    executor.load(&other).await.unwrap();
+}
+
+#[tokio::test]
+async fn plans_share_a_models_weights_but_not_those_of_a_file_that_has_taken_its_place() {
+    let adding = |addend: f32| {
+        let model =
+            ModelBuilder::new().input("x", Spec::f32()).weight("w", [1024], &[addend; 1024]);
+        model.operator("Add", ["x", "w"], "y").output("y", Spec::f32()).to_bytes()
+    };
+    let (executor, (_folder, path)) = (executor(embedded()), save("model.onnx", &adding(1.0)));
+    let mut graph = fanin::Graph::builder("add");
+    let x = graph.input("x", Spec::f32());
+    let y = graph.node("model", fanin_onnx::file(&path)).on("onnx").input(x).output();
+    graph.output("y", y);
+    let graph = graph.build().unwrap();
+    let memory = || (executor.devices()[0].memory_used, executor.devices()[0].memory_held);
+    let sum = async |plan| apply(plan, [1.0_f32]).await.unwrap().as_slice::<f32>().unwrap()[0];
+
+    let first = executor.load(&graph).await.unwrap();
+    let (for_one, second) = (memory(), executor.load(&graph).await.unwrap());
+    first.unload().await;
+    assert_eq!((memory(), sum(&second).await), (for_one, 2.0));
+
+    // The same length and time, as after `cp -p`.
+    let modified = path.metadata().unwrap().modified().unwrap();
+    std::fs::write(&path, adding(5.0)).unwrap();
+    std::fs::File::options().write(true).open(&path).unwrap().set_modified(modified).unwrap();
+    let third = executor.load(&graph).await.unwrap();
+    assert_eq!((sum(&second).await, sum(&third).await, memory().0), (2.0, 6.0, 2 * for_one.0));
 }
 
 #[tokio::test]

@@ -1,6 +1,9 @@
 //! Pipeline files: devices, inputs, nodes, wiring and outputs in TOML.
 
+mod limits;
+mod map;
 mod node;
+mod options;
 mod read;
 mod registry;
 #[cfg(feature = "remote")]
@@ -26,8 +29,8 @@ pub use write::write_partition;
 
 use crate::Engine;
 
-/// The version of the format that is written. Every earlier one is read too.
-const VERSION: i64 = 1;
+/// The latest version of the format. Every earlier one is read too.
+const VERSION: i64 = 2;
 
 /// Reads the pipeline file at `path`, and loads it on an executor of its own.
 ///
@@ -54,6 +57,7 @@ pub struct Pipeline {
     devices: Vec<(String, usize, Planned)>,
     places: Places,
     limits: Limits,
+    tenants: limits::Tenants,
     static_assignment: Option<bool>,
     refuse_early: Option<bool>,
     memory_limit: Option<u64>,
@@ -178,6 +182,7 @@ impl Pipeline {
         let builder =
             self.static_assignment.into_iter().fold(builder, ExecutorBuilder::static_assignment);
         let builder = self.refuse_early.into_iter().fold(builder, ExecutorBuilder::refuse_early);
+        let builder = self.tenants.add_to(builder);
         let builder = match self.memory_limit {
             Some(bytes) => builder.memory(bytes),
             None => builder,

@@ -3,14 +3,19 @@
 use std::time::Duration;
 
 use fanin::graph::NodeBuilder;
-use fanin::{Batching, DType, Program, Retry, Signature};
+use fanin::{Port, Program};
 use fanin_onnx::Model;
 use indexmap::IndexMap;
 use toml::Spanned;
 
-use super::registry::{Shaping, Step, WithLength};
+use super::map::{Mapping, port_for};
+use super::options::CallOptions;
+use super::registry::{RACE, Shaping, Step, WithLength};
 use super::source::unknown;
 use super::{Registry, Settings, types};
+
+/// The keys that format 2 has added to every node. In format 1 they may be a registered step's own.
+const NEW_IN_FORMAT_2: [&str; 5] = ["optional", "give_up_before", "hedge", "cache", "map"];
 
 /// The name of a value, and where it is written.
 pub(super) type Reference = Spanned<String>;
@@ -20,6 +25,7 @@ pub(super) struct Node<'a> {
     pub(super) table: Settings<'a>,
     /// `None` for a merge.
     pub(super) program: Option<Program>,
+    pub(super) is_race: bool,
     pub(super) devices: Vec<String>,
     /// With the program's name for each, unless they are a list.
     pub(super) inputs: Vec<(Option<String>, Reference)>,
@@ -29,11 +35,11 @@ pub(super) struct Node<'a> {
     pub(super) after: Vec<Reference>,
     pub(super) shaping: Option<Shaping>,
     pub(super) with_length: Option<WithLength>,
-    copies: Option<usize>,
+    pub(super) mapping: Option<Mapping>,
     fallbacks: Vec<String>,
-    batching: Option<Batching>,
-    retry: Option<Retry>,
-    attempt_timeout: Option<Duration>,
+    calls: CallOptions,
+    is_optional: bool,
+    give_up_before: Option<Duration>,
 }
 
 impl<'a> Node<'a> {
@@ -61,9 +67,10 @@ impl<'a> Node<'a> {
             registry.shaping(&mut table)?
         };
         let (outputs, conditions, after, devices, fallbacks) = Default::default();
-        let (copies, batching, retry, attempt_timeout) = Default::default();
+        let (mapping, calls, is_optional, give_up_before) = Default::default();
         let mut node = Self {
             name,
+            is_race: program.is_none() && table.require::<String>("step")? == RACE,
             table,
             program,
             devices,
@@ -73,11 +80,11 @@ impl<'a> Node<'a> {
             after,
             shaping,
             with_length,
-            copies,
+            mapping,
             fallbacks,
-            batching,
-            retry,
-            attempt_timeout,
+            calls,
+            is_optional,
+            give_up_before,
         };
         if node.program.is_some() {
             node.read_options(known_devices)?;
@@ -97,10 +104,22 @@ impl<'a> Node<'a> {
             self.conditions.extend(table.names(key)?.into_iter().map(|value| (value, is)));
         }
         self.after = table.names("after")?;
-        self.copies = table.count("copies")?;
-        self.batching = table.table("batch")?.map(|it| batching(it, signature)).transpose()?;
-        self.retry = table.table("retry")?.map(retry).transpose()?;
-        self.attempt_timeout = table.duration("attempt_timeout")?;
+        self.calls = CallOptions::read(table, signature)?;
+        if table.format < 2 {
+            let newer = table.unasked().find(|key| NEW_IN_FORMAT_2.contains(key));
+            return newer.map_or(Ok(()), |key| {
+                Err(table.error_at(key, format_args!("`{key}` needs `format = 2`")))
+            });
+        }
+        self.is_optional = table.get("optional")?.unwrap_or(false);
+        self.give_up_before = table.duration("give_up_before")?;
+        let ports = signature.map_or(&[][..], |it| it.inputs());
+        let names = self.inputs.iter().enumerate().map(|(index, (name, value))| {
+            port_for(ports, index, name.as_deref())
+                .map_or(&**name.as_ref().unwrap_or(value.get_ref()), Port::name)
+        });
+        let names: Vec<_> = names.collect();
+        self.mapping = table.table("map")?.map(|it| Mapping::read(it, &names)).transpose()?;
         Ok(())
     }
 
@@ -109,14 +128,16 @@ impl<'a> Node<'a> {
         inputs.chain(self.conditions.iter().map(|(value, _)| value)).chain(&self.after)
     }
 
-    /// Everything but the wiring.
-    pub(super) fn configure<'g>(&self, node: NodeBuilder<'g>) -> NodeBuilder<'g> {
+    /// Where and how its calls are made. In a map, these are for each row.
+    pub(super) fn configure_calls<'g>(&self, node: NodeBuilder<'g>) -> NodeBuilder<'g> {
         let node = if self.devices.is_empty() { node } else { node.on_any(self.devices.clone()) };
-        let node = self.fallbacks.iter().cloned().fold(node, NodeBuilder::fallback);
-        let node = self.copies.into_iter().fold(node, NodeBuilder::copies);
-        let node = self.batching.iter().cloned().fold(node, NodeBuilder::batch);
-        let node = self.retry.iter().cloned().fold(node, NodeBuilder::retry);
-        self.attempt_timeout.into_iter().fold(node, NodeBuilder::attempt_timeout)
+        self.calls.apply(self.fallbacks.iter().cloned().fold(node, NodeBuilder::fallback))
+    }
+
+    /// What its failure means to the run.
+    pub(super) fn configure_failure<'g>(&self, node: NodeBuilder<'g>) -> NodeBuilder<'g> {
+        let node = if self.is_optional { node.optional() } else { node };
+        self.give_up_before.into_iter().fold(node, NodeBuilder::give_up_before)
     }
 }
 
@@ -146,48 +167,4 @@ fn devices(table: &mut Settings<'_>, key: &str, known: &[&str]) -> anyhow::Resul
         }
         None => Ok(names),
     }
-}
-
-fn batching(mut table: Settings<'_>, signature: Option<&Signature>) -> anyhow::Result<Batching> {
-    let mut batching = Batching::new(table.count("rows")?.ok_or_else(|| table.missing(&["rows"]))?);
-    if table.has("pad") | table.has("max_padding") {
-        let dims = table.names("pad")?.into_iter().map(Spanned::into_inner);
-        batching = batching.pad(dims, table.require("max_padding")?);
-    }
-    for (input, value) in
-        table.get::<IndexMap<String, toml::Value>>("pad_with")?.unwrap_or_default()
-    {
-        let port = signature.iter().flat_map(|it| it.inputs()).find(|port| port.name() == input);
-        let float = value.as_float().or(value.as_integer().map(|whole| whole as f64));
-        let float = float.filter(|float| (*float as f32).is_finite() == float.is_finite());
-        let whole = value.as_integer();
-        let narrow = whole.and_then(|whole| i32::try_from(whole).ok());
-        batching = match port.and_then(|port| port.ty().spec()?.dtype()) {
-            Some(DType::F32) if let Some(float) = float => batching.pad_with(input, float as f32),
-            Some(DType::I32) if let Some(narrow) = narrow => batching.pad_with(input, narrow),
-            Some(DType::I64) if let Some(whole) = whole => batching.pad_with(input, whole),
-            _ => {
-                let message =
-                    format_args!("{input:?} is not an f32, i32 or i64 input that can hold {value}");
-                return Err(table.error_at("pad_with", message));
-            }
-        };
-    }
-    let batching =
-        table.names("share")?.into_iter().map(Spanned::into_inner).fold(batching, Batching::share);
-    let batching = table.duration("wait")?.into_iter().fold(batching, Batching::wait);
-    let batching = table.get("isolate")?.into_iter().fold(batching, Batching::isolate);
-    table.finish().map(|()| batching)
-}
-
-fn retry(mut table: Settings<'_>) -> anyhow::Result<Retry> {
-    let attempts = table.count("attempts")?.ok_or_else(|| table.missing(&["attempts"]))?;
-    let mut retry = Retry::new(attempts.try_into().unwrap_or(u32::MAX));
-    if let (first @ Some(_), longest) | (first, longest @ Some(_)) =
-        (table.duration("first_pause")?, table.duration("longest_pause")?)
-    {
-        let first = first.unwrap_or(Duration::from_millis(10).min(longest.unwrap_or_default()));
-        retry = retry.backoff(first, longest.unwrap_or(first.max(Duration::from_secs(1))));
-    }
-    table.finish().map(|()| retry)
 }

@@ -1,10 +1,11 @@
 //! A file's top level.
 
-use fanin::{Graph, Limits};
+use fanin::Graph;
 use fanin_onnx::Model;
 use indexmap::IndexMap;
 use toml::de::DeTable;
 
+use super::limits::{Tenants, limits};
 use super::node::{Node, Reference};
 use super::registry::Planned;
 use super::resolve::Resolver;
@@ -30,7 +31,7 @@ pub(super) fn pipeline(
         table.map_err(|it| source.error_at(it.span().unwrap_or_default().start, it.message()))?;
     let mut file = Settings::new(&source, downloads, table.get_ref());
     // First, so that a newer file is called newer and not malformed.
-    check_version(&mut file)?;
+    file.format = version(&mut file)?;
     let stem = source.path.file_stem().unwrap_or_default().to_string_lossy();
     let name = file.get::<String>("name")?.unwrap_or_else(|| stem.into());
     if name.is_empty() {
@@ -40,6 +41,7 @@ pub(super) fn pipeline(
         (file.get("static_assignment")?, file.get("refuse_early")?);
     let memory_limit = file.size("memory_limit")?;
     let limits = file.table("limits")?.map(limits).transpose()?.unwrap_or_default();
+    let tenants = Tenants::read(&mut file)?;
     let [devices, inputs, nodes] = [("devices", "device"), ("inputs", "input"), ("nodes", "node")]
         .map(|(key, what)| file.tables(key, what));
     let (device_tables, inputs, node_tables) = (devices?, inputs?, nodes?);
@@ -99,6 +101,7 @@ pub(super) fn pipeline(
         devices,
         places,
         limits,
+        tenants,
         static_assignment,
         refuse_early,
         memory_limit,
@@ -106,9 +109,9 @@ pub(super) fn pipeline(
     })
 }
 
-fn check_version(file: &mut Settings<'_>) -> anyhow::Result<()> {
+fn version(file: &mut Settings<'_>) -> anyhow::Result<i64> {
     match file.get("format")? {
-        Some(1..=VERSION) => Ok(()),
+        Some(format @ 1..=VERSION) => Ok(format),
         Some(format) => {
             let message =
                 format_args!("format {format} is unknown: this fanin reads up to format {VERSION}");
@@ -118,10 +121,4 @@ fn check_version(file: &mut Settings<'_>) -> anyhow::Result<()> {
             "not a pipeline file: it does not begin with `format = {VERSION}`"
         ))),
     }
-}
-
-fn limits(mut table: Settings<'_>) -> anyhow::Result<Limits> {
-    let limits = table.count("running")?.into_iter().fold(Limits::new(), Limits::running);
-    let limits = table.get("queued")?.into_iter().fold(limits, Limits::queued);
-    table.finish().map(|()| limits)
 }

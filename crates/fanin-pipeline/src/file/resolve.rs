@@ -6,6 +6,7 @@ use fanin::graph::NodeBuilder;
 use fanin::{Dim, GraphBuilder, Port, Program, Signature, Spec, Value};
 use indexmap::IndexMap;
 
+use super::map::{Wired, of_rows, port_for};
 use super::node::{Node, Reference};
 use super::registry::Shaping;
 use super::source::{Source, unknown};
@@ -30,14 +31,6 @@ fn spec(port: &Port) -> Spec {
     port.checked_ty().spec().cloned().unwrap_or_default()
 }
 
-/// The port that a node's input is for: the one of its name, or else the one at its position.
-fn port<'a>(ports: &'a [Port], position: usize, name: Option<&str>) -> Option<&'a Port> {
-    match name {
-        Some(name) => ports.iter().find(|port| port.name() == name),
-        None => ports.get(position),
-    }
-}
-
 impl<'a> Node<'a> {
     fn signature(&self) -> Option<&Signature> {
         self.program.as_ref().and_then(Program::signature)
@@ -45,12 +38,30 @@ impl<'a> Node<'a> {
 
     /// None for an only output without a name.
     fn ports(&self) -> Vec<(&str, Spec)> {
+        let spec = |port| if self.mapping.is_some() { of_rows(spec(port)) } else { spec(port) };
         match self.signature() {
             Some(signature) => {
                 signature.outputs().iter().map(|port| (port.name(), spec(port))).collect()
             }
             None => self.outputs.iter().map(|name| (name.as_str(), Spec::any())).collect(),
         }
+    }
+}
+
+/// What holds for a node as a whole, even if it is a map.
+struct Whole<'a> {
+    node: &'a Node<'a>,
+    after: Vec<Value>,
+    conditions: Vec<(Value, bool)>,
+}
+
+impl Whole<'_> {
+    fn configure(self, node: NodeBuilder<'_>) -> NodeBuilder<'_> {
+        let node =
+            self.after.into_iter().fold(self.node.configure_failure(node), NodeBuilder::after);
+        self.conditions
+            .into_iter()
+            .fold(node, |it, (value, is)| if is { it.when(value) } else { it.unless(value) })
     }
 }
 
@@ -159,6 +170,9 @@ impl<'a> Resolver<'a> {
         let node = &self.nodes[index];
         let inputs = self.inputs(node)?;
         let outputs = match &node.program {
+            None if node.is_race => {
+                vec![self.graph.first_ok(node.name, inputs.into_iter().map(|it| it.1))]
+            }
             None => vec![self.graph.first_present(node.name, inputs.into_iter().map(|it| it.1))],
             Some(program) => {
                 let condition = |(value, is): &(_, bool)| {
@@ -171,18 +185,22 @@ impl<'a> Resolver<'a> {
 
                 let program = self.fitted(index, program.clone())?;
                 let program = self.shaped(index, program)?;
-                let built = node.configure(self.graph.node(node.name, program));
-                let built = after.into_iter().fold(built, NodeBuilder::after);
-                let built = conditions.into_iter().fold(built, |it, (value, is)| {
-                    if is { it.when(value) } else { it.unless(value) }
-                });
-                let built = inputs.into_iter().fold(built, |it, (port, value)| match port {
-                    Some(port) => it.named_input(port, value),
-                    None => it.input(value),
-                });
-                match node.ports() {
-                    ports if ports.is_empty() && node.signature().is_none() => vec![built.output()],
-                    ports => built.output_list(ports.into_iter().map(|(port, _)| port)),
+                let ports: Vec<_> = node.ports().into_iter().map(|(port, _)| port).collect();
+                let outputs = (!ports.is_empty() || node.signature().is_some()).then_some(ports);
+                let wired = Wired { name: node.name, program, inputs, outputs };
+                let whole = Whole { node, after, conditions };
+                match &node.mapping {
+                    None => {
+                        wired.add(&mut self.graph, |it| whole.configure(node.configure_calls(it)))
+                    }
+                    Some(mapping) => mapping
+                        .add(
+                            &mut self.graph,
+                            wired,
+                            |it| node.configure_calls(it),
+                            |it| whole.configure(it),
+                        )
+                        .map_err(|cause| node.table.error(cause))?,
                 }
             }
         };
@@ -213,7 +231,9 @@ impl<'a> Resolver<'a> {
                 if reader.program.is_none() {
                     return self.fixed_length(reader_index);
                 }
-                match spec(port(reader.signature()?.inputs(), position, name.as_deref())?).dims()? {
+                match spec(port_for(reader.signature()?.inputs(), position, name.as_deref())?)
+                    .dims()?
+                {
                     &[_, Dim::Fixed(length), ..] => Some((reader, length)),
                     _ => None,
                 }
@@ -224,8 +244,8 @@ impl<'a> Resolver<'a> {
     /// Gives a step's outputs the shape that follows from its input's, if that is known.
     fn shaped(&mut self, index: usize, program: Program) -> anyhow::Result<Program> {
         let node = &self.nodes[index];
-        let (Some(shaping), Some(declared), [(_, input)]) =
-            (node.shaping, node.signature(), &node.inputs[..])
+        let (Some(shaping), Some(declared), [(_, input)], None) =
+            (node.shaping, node.signature(), &node.inputs[..], &node.mapping)
         else {
             return Ok(program);
         };
@@ -256,7 +276,7 @@ impl<'a> Resolver<'a> {
             let Some(ports) = ports else {
                 return Ok((name.as_deref(), self.values[&self.find(reference)?.0]));
             };
-            let port = port(ports, index, name.as_deref()).ok_or_else(|| {
+            let port = port_for(ports, index, name.as_deref()).ok_or_else(|| {
                 let problem = match name {
                     Some(name) => unknown("input", name, ports.iter().map(Port::name)),
                     None => format!("it has only {} inputs", ports.len()),
@@ -264,7 +284,9 @@ impl<'a> Resolver<'a> {
                 self.source.error(reference, format_args!("node {:?}: {problem}", node.name))
             })?;
             let role = format!("input {:?}", port.name());
-            Ok((Some(port.name()), self.value(node, &role, reference, &spec(port))?))
+            let is_mapped = node.mapping.as_ref().is_some_and(|it| it.takes_rows_of(index));
+            let expected = if is_mapped { of_rows(spec(port)) } else { spec(port) };
+            Ok((Some(port.name()), self.value(node, &role, reference, &expected)?))
         };
         let wired = node.inputs.iter().enumerate().map(wire).collect::<anyhow::Result<Vec<_>>>()?;
         let is_left = |port: &&Port| {

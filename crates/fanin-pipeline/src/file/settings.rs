@@ -19,6 +19,8 @@ pub struct Settings<'a> {
     /// What its errors begin with.
     prefix: String,
     pub(super) offset: usize,
+    /// That of its file, once that is known.
+    pub(super) format: i64,
     table: &'a DeTable<'a>,
     asked: Vec<String>,
 }
@@ -29,7 +31,15 @@ impl<'a> Settings<'a> {
         downloads: &'a Downloads,
         table: &'a DeTable<'a>,
     ) -> Self {
-        Self { source, downloads, prefix: String::new(), offset: 0, table, asked: Vec::new() }
+        Self {
+            source,
+            downloads,
+            prefix: String::new(),
+            offset: 0,
+            format: 1,
+            table,
+            asked: Vec::new(),
+        }
     }
 
     /// The value of `key`, if it is there.
@@ -188,7 +198,7 @@ impl<'a> Settings<'a> {
         self.table.get(key)
     }
 
-    fn unasked(&self) -> impl Iterator<Item = &str> {
+    pub(super) fn unasked(&self) -> impl Iterator<Item = &str> {
         let keys = self.table.keys().map(|key| &**key.get_ref());
         keys.filter(|key| self.asked.iter().all(|asked| asked != key))
     }

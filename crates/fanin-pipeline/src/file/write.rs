@@ -11,12 +11,13 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use tempfile::TempDir;
 
-use super::VERSION;
 use super::types::Written;
 use crate::Engine;
 
 /// Starts the pipeline file. The names of the parts' files follow on the same line.
 const OWNED: &str = "# Written by fanin's partitioner. If run again, it replaces this file and:";
+/// A partition needs nothing of later formats, so every fanin can read it.
+const FORMAT: i64 = 1;
 const PIPELINE: &str = "pipeline.toml";
 
 /// Writes each part into `folder` as `partN.onnx`, and a `pipeline.toml` that joins them, whose path it
@@ -126,7 +127,7 @@ fn describe<'a>(partition: &'a Partition, engines: &[(&str, Engine)]) -> anyhow:
         }
     }
     Ok(File {
-        format: VERSION,
+        format: FORMAT,
         name: whole.path().file_stem().map(|stem| stem.to_string_lossy().into()),
         devices,
         inputs: inputs

@@ -12,9 +12,9 @@ use crate::base::{Tasks, error};
 use crate::compile::Options;
 use crate::device::{AttachedDevice, CpuClaim, DeviceConfig, Transfers, host};
 use crate::kernel::{LazyPool, Resources};
-use crate::limit::Limiter;
+use crate::limit::{Limiter, Tenants};
 use crate::run::ExecutorShared;
-use crate::{Device, DeviceInfo, Host, Limits, MemoryBudget, Result, memory};
+use crate::{Device, DeviceInfo, Host, Limits, MemoryBudget, Result, TenantLimits, memory};
 
 /// The position of the last built-in device. The application's follow.
 const BLOCKING_DEVICE: usize = 1;
@@ -33,6 +33,7 @@ pub struct ExecutorBuilder {
     use_spawn_blocking: bool,
     has_static_assignment: bool,
     limits: Limits,
+    tenants: Tenants,
     measures: bool,
 }
 
@@ -53,6 +54,7 @@ impl ExecutorBuilder {
             },
             use_spawn_blocking: false,
             limits: Limits::new(),
+            tenants: Tenants::default(),
             measures: false,
             has_static_assignment: false,
         }
@@ -70,6 +72,19 @@ impl ExecutorBuilder {
     /// Limits the runs of all plans together.
     pub fn limits(mut self, limits: Limits) -> Self {
         self.limits = limits;
+        self
+    }
+
+    /// Sets the weight and the limits of the [tenant](crate::Request::tenant) called `name`.
+    pub fn tenant(mut self, name: impl Into<Arc<str>>, limits: TenantLimits) -> Self {
+        self.tenants.named.insert(name.into(), limits);
+        self
+    }
+
+    /// Sets the weight and the limits that each other tenant has. Runs without a tenant have a weight of 1, and no limits
+    /// but the executor's and their plan's.
+    pub fn other_tenants(mut self, limits: TenantLimits) -> Self {
+        self.tenants.others = limits;
         self
     }
 
@@ -184,8 +199,9 @@ impl ExecutorBuilder {
     ///
     /// # Errors
     /// [`InvalidOptions`](crate::ErrorKind::InvalidOptions) for an empty or taken device name,
-    /// or zero threads, slots or running runs.
+    /// or zero threads, slots, running runs, bytes of runs or weight of a tenant.
     pub fn build(self) -> Result<Executor> {
+        self.tenants.check()?;
         let budget = match self.threads {
             Some(threads) => count(threads, format_args!("the executor's threads"))?,
             None => std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN),
@@ -245,8 +261,9 @@ impl ExecutorBuilder {
         }
 
         Ok(Executor(Arc::new(ExecutorShared {
-            admission: Limiter::new(self.limits.for_executor()?),
+            admission: Limiter::new(self.limits.for_executor(memory.limit())?),
             limits: self.limits,
+            tenants: self.tenants,
             resources: Resources {
                 memory,
                 compute_pool: devices[BLOCKING_DEVICE].pool.clone(),

@@ -31,7 +31,7 @@ impl LoadContext<'_> {
 
 impl Call {
     /// Starts a run inside this one. It shares this run's admission, so it neither queues nor is
-    /// refused at shutdown, and it inherits the deadline, cancellation, priority, id and context.
+    /// refused at shutdown, and it inherits the deadline, cancellation, priority, tenant, id and context.
     ///
     /// # Errors
     /// As [`Plan::run`]. It fails at once with [`InvalidGraph`](crate::ErrorKind::InvalidGraph) if it is nested over
@@ -42,7 +42,8 @@ impl Call {
 }
 
 impl Program {
-    /// A whole graph, as one node whose inputs and outputs are the graph's.
+    /// A whole graph, as one node whose inputs and outputs are the graph's. Its channels follow its inputs, and
+    /// [`NodeBuilder::emits`](crate::graph::NodeBuilder::emits) sends their items on.
     ///
     /// It is loaded with the outer graph, once for each such node, and each call is a
     /// [nested run](Call::run). If any of its nodes goes [in order](Program::in_order), the whole does.
@@ -50,11 +51,7 @@ impl Program {
         let (label, payload) =
             (format!("graph {:?}", graph.name()), HostPayload(Box::new(Subgraph(graph.clone()))));
         let program = Self::new(label, payload).with_default_device(host::ASYNC);
-        if graph.nodes().iter().any(|node| node.program.is_in_order()) {
-            program.in_order()
-        } else {
-            program
-        }
+        if graph.has_node_in_order() { program.in_order() } else { program }
     }
 }
 
@@ -71,7 +68,10 @@ impl Device for Subgraph {
         let compiled = &plan.current().compiled;
         // An output's dimension names are those of the kernel that made it, and may clash with the inputs'.
         let outputs = compiled.outputs().iter().map(Port::without_names).collect();
-        let signature = Signature::from_ports(self.0.inputs().cloned().collect(), outputs);
+        let signature = Signature::from_ports(
+            self.0.inputs().chain(self.0.channels()).cloned().collect(),
+            outputs,
+        );
         let info = KernelInfo::from(signature.clone()).with_coupled_rows(compiled.couples_rows);
         Ok(Arc::new(Nested { plan, info, signature }))
     }
@@ -96,10 +96,18 @@ impl Kernel for Nested {
             request.bindings.extend(input.take().map(|data| (name(), data)));
         }
         let outputs = call.run(&self.plan, request).await?;
-        let ports = self.signature.outputs().iter();
-        // Cloned, since one value can be several outputs.
-        let reply =
-            ports.map(|port| outputs.data(port.name()).cloned().unwrap_or_else(Data::absent));
-        Ok(reply.collect())
+        outputs.failures().iter().for_each(|failure| call.note_failure(failure));
+        let output = |port: &Port| match outputs.data(port.name()) {
+            // The outer graph knows the node that has failed by its path. It may also be one of its own.
+            Some(data)
+                if let Some(failure) = data.failure()
+                    && outputs.failures().iter().any(|it| it.is(failure)) =>
+            {
+                Data::absent_because(Some(failure.clone().at_node(&call.node().into())))
+            }
+            // Cloned, since one value can be several outputs.
+            data => data.cloned().unwrap_or_else(Data::absent),
+        };
+        Ok(self.signature.outputs().iter().map(output).collect())
     }
 }

@@ -33,7 +33,7 @@ impl Plan {
     }
 
     /// Waits for admission once, for a whole loop of runs. `params` gives them their deadline,
-    /// cancellation, priority and context, and names no inputs or outputs.
+    /// cancellation, priority, tenant and context, and names no inputs or outputs.
     ///
     /// # Errors
     /// As a run that is refused, or that ends before it is admitted.

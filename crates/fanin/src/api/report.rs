@@ -19,6 +19,8 @@ pub struct Gauges {
     pub runs: usize,
     /// Runs and sequences that wait for admission.
     pub queued_runs: usize,
+    /// The bytes that admitted runs are [taken to hold](crate::Limits::bytes). Small runs count as none.
+    pub admitted_bytes: u64,
     /// Nodes that are inside their kernel.
     pub calls: usize,
     /// Nodes that wait for a device slot.
@@ -46,6 +48,7 @@ impl Gauges {
         Self {
             runs: runs.len().saturating_sub(queued.clone().count()),
             queued_runs: queued.filter(|run| !run.has_failed()).count(),
+            admitted_bytes: executor.admission.bytes(),
             calls: nodes(Activity::Calling),
             queued_calls: nodes(Activity::Queued),
             busy_slots: executor.devices.iter().map(|device| device.busy_slots()).sum(),
@@ -60,6 +63,7 @@ impl Gauges {
     /// Whether no run, call or slot is in use.
     pub fn is_at_rest(&self) -> bool {
         self.runs + self.queued_runs + self.calls + self.queued_calls + self.busy_slots == 0
+            && self.admitted_bytes == 0
     }
 }
 

@@ -10,7 +10,7 @@ use crate::{Error, ErrorKind, Plan, Request, Result, Run, RunId};
 /// A loop of runs that is admitted once, from [`Plan::sequence`].
 ///
 /// Its runs never queue for admission and are never refused, even while the plan is replaced or the
-/// executor shuts down. They share its deadline, cancellation, priority, context and plan version. A
+/// executor shuts down. They share its deadline, cancellation, priority, tenant, context and plan version. A
 /// run that fails does not end it.
 ///
 /// It counts as one running run, and shutdown waits for it, until it is dropped, expires or is

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
@@ -13,8 +12,9 @@ use parking_lot::Mutex;
 use super::Plan;
 use crate::base::error;
 use crate::compile::CompiledPlan;
+use crate::device::InnerPlan;
 use crate::run::{Closed, PlanShared, PlanVersion};
-use crate::{Dim, Graph, Port, Result, Type};
+use crate::{Dim, Error, Graph, Port, Result, Type};
 
 pub(super) struct Versions {
     pub(super) current: ArcSwap<PlanVersion>,
@@ -42,7 +42,7 @@ impl Plan {
     ///
     /// # Errors
     /// As [`Executor::load`](crate::Executor::load), or if `graph` would break callers: it lacks an
-    /// input or output, gives one a type that admits none of its old values, narrows an input, or needs
+    /// input, output or channel, gives one a type that admits none of its old values, narrows an input, or needs
     /// another. The old version stays.
     ///
     /// # Cancel safety
@@ -53,12 +53,19 @@ impl Plan {
         old.check_open()?;
         let new = old.shared.load(graph, Some(&old)).await?;
         check_interface(&old.compiled, &new.compiled)?;
+        if new.reaches(Arc::as_ptr(&self.0).addr()) {
+            return Err(error!(
+                InvalidGraph,
+                "graph {:?} maps the plan that it would replace",
+                graph.name()
+            ));
+        }
 
         let mut open = self.0.open.lock();
         let open = open.as_mut().ok_or_else(|| Closed::Unloaded.error(&old.compiled.graph))?;
         open.retain(|version| version.strong_count() > 0);
         open.push(Arc::downgrade(&new));
-        old.is_replaced.store(true, Relaxed);
+        old.is_replaced.set();
         self.0.current.store(new);
         // The old pool stays open for a run that has just chosen it, and goes with its last run.
         let tracker = old.tracker.clone();
@@ -90,6 +97,17 @@ impl Plan {
     }
 }
 
+impl InnerPlan for Versions {
+    fn fault(&self) -> Option<Error> {
+        let current = self.current.load_full();
+        current.check_loaded().err().or_else(|| current.fault())
+    }
+
+    fn reaches(&self, plan: usize) -> bool {
+        std::ptr::from_ref(self).addr() == plan || self.current.load().reaches(plan)
+    }
+}
+
 fn check_interface(old: &CompiledPlan, new: &CompiledPlan) -> Result<()> {
     let problem = |problem: fmt::Arguments<'_>| {
         let (old, new) = (old.graph.name(), new.graph.name());
@@ -97,7 +115,12 @@ fn check_interface(old: &CompiledPlan, new: &CompiledPlan) -> Result<()> {
     };
     let inputs = |plan: &CompiledPlan| -> Vec<Port> { plan.graph.inputs().cloned().collect() };
     let (old_inputs, new_inputs) = (inputs(old), inputs(new));
-    let sides = [("input", &old_inputs, &new_inputs), ("output", &old.outputs(), &new.outputs())];
+    let channels = |plan: &CompiledPlan| -> Vec<Port> { plan.graph.channels().cloned().collect() };
+    let sides = [
+        ("input", &old_inputs, &new_inputs),
+        ("output", &old.outputs(), &new.outputs()),
+        ("channel", &channels(old), &channels(new)),
+    ];
     for (side, old, new) in sides {
         for old @ Port { name, ty, .. } in old {
             match new.iter().find(|port| port.name == *name) {

@@ -4,8 +4,10 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use tokio::sync::mpsc;
+
 use super::error;
-use crate::{DType, MemorySpace, Result, RustType, Tensor, TensorMut, Type};
+use crate::{DType, Error, MemorySpace, Result, RustType, Tensor, TensorMut, Type};
 
 /// A tensor or a shared Rust value, with its type erased. Cloning copies nothing.
 #[derive(Clone)]
@@ -17,8 +19,25 @@ enum Repr {
     Value(Arc<dyn AnyValue>),
 }
 
-/// Travels in place of a value that a request left out or a skipped node did not compute.
-struct Absent;
+/// Travels in place of a value that a request left out or a node did not compute. It has the error of the optional
+/// node that is the reason, if one is.
+struct Absent(Option<Error>);
+
+/// The sending end of a channel that the caller reads.
+pub(crate) struct Sink {
+    item: RustType,
+    sender: Box<dyn Any + Send + Sync>,
+}
+
+impl Sink {
+    pub(crate) fn new<T: Send + 'static>(sender: mpsc::Sender<T>) -> Self {
+        Self { item: RustType::of::<T>(), sender: Box::new(sender) }
+    }
+
+    pub(crate) fn sender<T: 'static>(&self) -> Option<&mpsc::Sender<T>> {
+        self.sender.downcast_ref()
+    }
+}
 
 trait AnyValue: Any + Send + Sync {
     fn rust_type(&self) -> RustType;
@@ -48,12 +67,29 @@ impl Data {
     /// What a kernel returns for an [optional output](crate::Signature::optional_output) that it
     /// leaves out.
     pub fn absent() -> Self {
-        Self::new(Absent)
+        Self::absent_because(None)
     }
 
-    /// Whether this is [`Data::absent`].
+    pub(crate) fn absent_because(failure: Option<Error>) -> Self {
+        Self::new(Absent(failure))
+    }
+
+    /// Whether this stands for a value that is left out, as [`Data::absent`] does.
+    #[inline]
     pub fn is_absent(&self) -> bool {
         self.get::<Absent>().is_some()
+    }
+
+    /// If it is absent because an [optional node](crate::graph::NodeBuilder::optional) has failed, that node's error.
+    pub fn failure(&self) -> Option<&Error> {
+        self.get::<Absent>()?.0.as_ref()
+    }
+
+    /// The first of `values` that is present. If none is, the first that is absent for a failure.
+    pub(crate) fn first_present(values: impl IntoIterator<Item = Self>) -> Self {
+        let best =
+            values.into_iter().min_by_key(|data| (data.is_absent(), data.failure().is_none()));
+        best.unwrap_or_else(Self::absent)
     }
 
     /// A tensor's elements, with the bytes of its strings. Nothing is known of a Rust value's.
@@ -78,6 +114,13 @@ impl Data {
         match &self.0 {
             Repr::Tensor(tensor) => (tensor as &dyn Any).downcast_ref(),
             Repr::Value(value) => (&**value as &dyn Any).downcast_ref(),
+        }
+    }
+
+    pub(crate) fn as_any(&self) -> &dyn Any {
+        match &self.0 {
+            Repr::Tensor(tensor) => tensor,
+            Repr::Value(value) => &**value,
         }
     }
 
@@ -118,7 +161,10 @@ impl Data {
     pub fn ty(&self) -> Type {
         match &self.0 {
             Repr::Tensor(tensor) => Type::Tensor(tensor.into()),
-            Repr::Value(value) => Type::Rust((**value).rust_type()),
+            Repr::Value(value) => match self.get::<Sink>() {
+                Some(sink) => Type::Channel(sink.item),
+                None => Type::Rust((**value).rust_type()),
+            },
         }
     }
 }
@@ -148,7 +194,8 @@ impl Type {
     pub(crate) fn admits(&self, data: &Data) -> bool {
         match (self, &data.0) {
             (Self::Tensor(spec), Repr::Tensor(tensor)) => spec.admits(tensor),
-            (Self::Rust(ty), Repr::Value(value)) => *ty == (**value).rust_type(),
+            (Self::Rust(ty), Repr::Value(_)) => ty.id == data.as_any().type_id(),
+            (Self::Channel(item), _) => data.get::<Sink>().is_some_and(|sink| sink.item == *item),
             _ => false,
         }
     }

@@ -195,6 +195,19 @@ impl Error {
         self
     }
 
+    /// Says which of several things it is about, as in `item 3: …`.
+    pub(crate) fn about(mut self, what: fmt::Arguments<'_>) -> Self {
+        let message = &mut Arc::make_mut(&mut self.0).message;
+        let separator = if message.is_empty() { "" } else { ": " };
+        *message = format!("{what}{separator}{message}").into();
+        self
+    }
+
+    /// Whether one is a clone of the other.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn in_run(mut self, id: RunId) -> Self {
         Arc::make_mut(&mut self.0).run_id = Some(id);
         self

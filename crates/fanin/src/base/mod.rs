@@ -10,10 +10,12 @@ mod reply;
 mod signature;
 mod tasks;
 mod ty;
+mod weigh;
 
 pub use batch::{Batch, PushError};
 pub(crate) use clock::{Clock, is_single_threaded, new_timer, now_on, sleep_if_possible};
 pub use data::Data;
+pub(crate) use data::Sink;
 pub use error::{Error, ErrorKind, Result};
 pub(crate) use error::{error, listing};
 pub use ids::RunId;
@@ -25,3 +27,4 @@ pub(crate) use signature::Checker;
 pub use signature::{Port, Signature};
 pub(crate) use tasks::{Tasks, TrackerPerRuntime, catch_panic, drop_and_log_panic};
 pub use ty::{RustType, Type};
+pub(crate) use weigh::{Weigher, Weighers, tensor_bytes};

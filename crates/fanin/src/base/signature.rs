@@ -76,6 +76,18 @@ impl Port {
         Self { ty: self.ty.without_names(), ..self.clone() }
     }
 
+    /// The port for any number of rows of this one's tensors. A scalar counts as one row.
+    pub(crate) fn of_rows(&self) -> Self {
+        let mut port = self.without_names();
+        if let Some((spec, dims)) = port.ty.spec().and_then(|spec| Some((spec, spec.dims()?))) {
+            port.ty = spec
+                .clone()
+                .shape([Dim::Free].into_iter().chain(dims.iter().skip(1).cloned()))
+                .into();
+        }
+        Self { is_optional: false, ..port }
+    }
+
     /// On a mismatch, gives the port's name, what was expected and what came.
     #[inline]
     pub(crate) fn check(&self, data: &Data) -> Result<(), String> {

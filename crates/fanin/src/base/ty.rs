@@ -13,6 +13,8 @@ pub enum Type {
     Tensor(Spec),
     /// A Rust value, which stays on the host.
     Rust(RustType),
+    /// The way to the caller for items of this type: see [`Channel`](crate::graph::Channel).
+    Channel(RustType),
 }
 
 impl Type {
@@ -25,11 +27,17 @@ impl Type {
         }
     }
 
+    /// The type of a [`Channel<T>`](crate::graph::Channel), for an [optional input](crate::Signature::optional_input)
+    /// of a kernel that emits.
+    pub fn channel<T: 'static>() -> Self {
+        Self::Channel(RustType::of::<T>())
+    }
+
     /// The spec, if this is a tensor's type.
     pub fn spec(&self) -> Option<&Spec> {
         match self {
             Self::Tensor(spec) => Some(spec),
-            Self::Rust(_) => None,
+            Self::Rust(_) | Self::Channel(_) => None,
         }
     }
 
@@ -61,6 +69,7 @@ impl fmt::Display for Type {
         match self {
             Self::Tensor(spec) => spec.fmt(f),
             Self::Rust(ty) => write!(f, "a Rust value of type {}", ty.name),
+            Self::Channel(item) => write!(f, "a channel of {}", item.name),
         }
     }
 }
@@ -68,13 +77,16 @@ impl fmt::Display for Type {
 /// The identity and name of a Rust type. Made by [`Type::of`].
 #[derive(Clone, Copy, Debug, Eq)]
 pub struct RustType {
-    id: TypeId,
+    pub(super) id: TypeId,
     name: &'static str,
+    /// Its size, if it owns nothing else.
+    pub(super) plain_size: Option<usize>,
 }
 
 impl RustType {
     pub(crate) fn of<T: 'static>() -> Self {
-        Self { id: TypeId::of::<T>(), name: type_name::<T>() }
+        let plain_size = (!std::mem::needs_drop::<T>()).then_some(size_of::<T>());
+        Self { id: TypeId::of::<T>(), name: type_name::<T>(), plain_size }
     }
 }
 

@@ -16,7 +16,7 @@ impl CompiledPlan {
     /// of its devices. What a node's own work will take is known only when its inputs are.
     #[inline]
     pub(crate) fn check_queues(&self, schedule: &Schedule, run: &RunParams) -> Result<()> {
-        let RunParams { size, priority, deadline, may_be_refused, .. } = *run;
+        let RunParams { deadline, may_be_refused, .. } = *run;
         let Some(deadline) = deadline.filter(|_| may_be_refused && !self.refusing_nodes.is_empty())
         else {
             return Ok(());
@@ -26,10 +26,9 @@ impl CompiledPlan {
         for &node in self
             .refusing_nodes
             .iter()
-            .filter(|&&node| schedule.steps[node].needed && !left.is_zero())
+            .filter(|&&node| schedule.is_sure_to_run(node) && !left.is_zero())
         {
-            let refusals =
-                self.likely_bindings(node).map(|it| it.check_run(size, left, priority, now).err());
+            let refusals = self.likely_bindings(node).map(|it| it.check_run(run, left, now).err());
             if let Some(refusal) = refusals.reduce(|first, next| next.and(first)).flatten() {
                 return Err(refusal.at_node(&self.nodes[node].name));
             }
@@ -37,7 +36,7 @@ impl CompiledPlan {
         Ok(())
     }
 
-    /// For each node, what the nodes after it are likely to take at least. Those that may be skipped do not count.
+    /// For each node, what the nodes after it are likely to take at least. Those that the run can do without do not count.
     pub(crate) fn times_after(
         &self,
         schedule: &Schedule,
@@ -46,7 +45,8 @@ impl CompiledPlan {
     ) -> Box<[Duration]> {
         let mut times = vec![Duration::ZERO; self.nodes.len()];
         for node in schedule.needed().rev() {
-            let bindings = self.likely_bindings(node).filter(|_| !self.wiring[node].may_skip);
+            let is_sure = schedule.is_sure_to_run(node) && !self.wiring[node].may_skip;
+            let bindings = self.likely_bindings(node).filter(|_| is_sure);
             let cost = bindings
                 .map(|binding| binding.at_least_in_run(size, now))
                 .min()

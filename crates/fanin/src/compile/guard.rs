@@ -1,7 +1,7 @@
 //! Decides whether a node runs, from its conditions and from which of its inputs are absent.
 
 use crate::base::{InputList, ValueId, error};
-use crate::{Data, Port, Result, Tensor};
+use crate::{Data, Error, Port, Result, Tensor};
 
 /// What a value that a node waits for is to it.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -18,6 +18,13 @@ pub(crate) struct Guard {
     pub(super) ports: usize,
 }
 
+pub(crate) enum Verdict {
+    /// With the kernel's inputs.
+    Run(InputList),
+    /// With the failure that is the reason, if one is.
+    Skip(Option<Error>),
+}
+
 impl Guard {
     pub(crate) async fn download_conditions(&self, arrived: &mut InputList) -> Result<()> {
         for (role, data) in self.roles.iter().zip(arrived.iter_mut()) {
@@ -28,31 +35,33 @@ impl Guard {
         Ok(())
     }
 
-    /// The kernel's inputs, or `None` if the node is skipped.
     pub(crate) fn check(
         &self,
         mut arrived: InputList,
         values: &[ValueId],
         ports: &[Port],
-    ) -> Result<Option<InputList>> {
-        let mut inputs = InputList::awaiting(self.ports);
+    ) -> Result<Verdict> {
+        let (mut inputs, mut failure) = (InputList::awaiting(self.ports), None);
         for (index, role) in self.roles.iter().enumerate() {
-            match (*role, arrived[index].take().filter(|data| !data.is_absent())) {
-                (Role::Input { is_optional: true, .. }, None) | (Role::Order, Some(_)) => {}
-                (_, None) => return Ok(None),
-                (Role::Input { port, .. }, data) => inputs[port] = data,
-                (Role::Condition(expected), Some(data)) => {
-                    if truth(data, &ports[values[index]])? != expected {
-                        return Ok(None);
-                    }
+            let data = arrived[index].take().expect("all that a node waits for has arrived");
+            match *role {
+                Role::Input { port, is_optional } if is_optional || !data.is_absent() => {
+                    inputs[port] = Some(data);
                 }
+                _ if data.failure().is_some() => failure = failure.or(data.failure().cloned()),
+                // A node that would not have run anyway has not been kept from it by a failure.
+                _ if data.is_absent() => return Ok(Verdict::Skip(None)),
+                Role::Condition(expected) if truth(&data, &ports[values[index]])? != expected => {
+                    return Ok(Verdict::Skip(None));
+                }
+                _ => {}
             }
         }
-        Ok(Some(inputs))
+        Ok(if failure.is_some() { Verdict::Skip(failure) } else { Verdict::Run(inputs) })
     }
 }
 
-fn truth(data: Data, port: &Port) -> Result<bool> {
+fn truth(data: &Data, port: &Port) -> Result<bool> {
     let in_tensor = || match data.get::<Tensor>()?.as_slice() {
         Ok([truth]) => Some(truth),
         _ => None,

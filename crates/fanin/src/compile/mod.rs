@@ -10,6 +10,7 @@ mod schedule;
 mod wire;
 
 pub(crate) use bind::{Bindings, Bound, bind};
+pub(crate) use guard::Verdict;
 pub(crate) use place::{NodeKernel, Target};
 pub(crate) use plan::{CompiledPlan, Compiler, Options};
 pub(crate) use schedule::{Route, Schedule};

@@ -25,7 +25,10 @@ pub(super) fn describe_nodes(
                 .map(|(port, _)| port)
                 .collect(),
             reader_count: 0,
-            end_is_awaited: refuses_early || wiring.done.is_some() || node.program.is_in_order(),
+            end_is_awaited: refuses_early
+                || wiring.done.is_some()
+                || node.is_optional
+                || node.program.is_in_order(),
         }
     };
     let mut infos: Vec<_> = graph.nodes().iter().zip(wiring).map(describe).collect();

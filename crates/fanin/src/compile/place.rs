@@ -34,6 +34,7 @@ pub(crate) enum Target {
     /// The outermost layer.
     Layered(Arc<dyn Kernel>),
     Merge,
+    Race,
 }
 
 impl Compiler<'_> {
@@ -172,6 +173,7 @@ impl Placement {
         };
         let replicas = Replicas::new(self.replicas);
         let target = match (self.first, &node.layers, inline) {
+            (None, ..) if node.is_race() => Target::Race,
             (None, ..) => Target::Merge,
             (_, Some(layers), _) => {
                 let input = |value: usize| SiteInput {
@@ -179,9 +181,11 @@ impl Placement {
                     is_constant: matches!(graph.value(value).origin, Origin::Constant(_)),
                 };
                 let inputs = wiring.by_port().map(|value| value.map(input)).collect();
-                Target::Layered(
-                    layers.wrap(&Site::new(node.name.clone(), inputs, replicas), &self.info)?,
-                )
+                let output =
+                    |value: usize| (ports[value].clone(), graph.value(value).weigher.clone());
+                let outputs = wiring.outputs.iter().map(|value| value.map(output)).collect();
+                let site = Site::new(node.name.clone(), inputs, outputs, replicas);
+                Target::Layered(layers.wrap(&site, &self.info)?)
             }
             (Some(kernel), None, Some(binding)) => Target::Inline {
                 kernel,

@@ -12,12 +12,12 @@ use super::node_info::describe_nodes;
 use super::place::{NodeKernel, Placement};
 use super::schedule::{Schedule, ScheduleOptions, Schedules};
 use super::wire::{Wiring, wire};
-use crate::base::{NodeId, ValueId};
+use crate::base::{NodeId, ValueId, tensor_bytes};
 use crate::device::{AttachedDevice, CostMode, DeviceBinding, Transfers};
 use crate::graph::{Names, Origin};
 use crate::kernel::NodeInfo;
 use crate::limit::Quota;
-use crate::{Error, Graph, Port, Result};
+use crate::{Data, Error, Graph, Port, Result};
 
 /// The executor's options that shape a plan.
 #[derive(Clone, Copy)]
@@ -114,6 +114,7 @@ impl Compiler<'_> {
         };
         let is_refusing = |&node: &NodeId| {
             !wiring[node].may_skip
+                && !graph.node(node).layers.as_ref().is_some_and(|layers| layers.cache.is_some())
                 && !bindings[node].is_empty()
                 && bindings[node].iter().all(can_refuse)
         };
@@ -142,6 +143,33 @@ impl CompiledPlan {
         outputs.map(|(name, value)| self.ports[value].named(name.into())).collect()
     }
 
+    /// The inputs that a request for `outputs` must have.
+    pub(crate) fn needed_inputs(&self, outputs: &[ValueId]) -> Vec<ValueId> {
+        let mut outputs = outputs.to_vec();
+        outputs.sort_unstable();
+        outputs.dedup();
+        let is_needed = |&value: &ValueId| {
+            matches!(self.graph.value(value).origin, Origin::Input)
+                && !self.ports[value].is_optional
+        };
+        self.schedules
+            .get(&self.graph, &self.wiring, &outputs, &[])
+            .sources
+            .iter()
+            .copied()
+            .filter(is_needed)
+            .collect()
+    }
+
+    /// The bytes of host memory that `data` holds as `value`.
+    #[inline]
+    pub(crate) fn weigh(&self, value: ValueId, data: &Data) -> u64 {
+        data.get().map_or_else(
+            || self.graph.value(value).weigher.weigh(data),
+            |tensor| tensor_bytes(tensor) as u64,
+        )
+    }
+
     /// The nodes that `node` waits for, once for each edge.
     pub(crate) fn parents(
         &self,
@@ -163,7 +191,9 @@ impl CompiledPlan {
     /// The fault of a node whose every device is lost, or that runs a graph with such a node.
     pub(crate) fn fault(&self) -> Option<Error> {
         self.bindings.iter().zip(&self.nodes).find_map(|(bindings, node)| {
-            let faults = bindings.iter().map(|it| it.fault().or_else(|| it.inner_fault()));
+            let faults = bindings
+                .iter()
+                .map(|it| it.fault().or_else(|| it.inner_plans().find_map(|plan| plan.fault())));
             Some(faults.reduce(|first, next| next.and(first))??.at_node(&node.name))
         })
     }

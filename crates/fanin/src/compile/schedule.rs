@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
+use smallvec::SmallVec;
 
 use super::wire::Wiring;
 use crate::Graph;
@@ -28,10 +29,17 @@ pub(crate) struct Schedule {
     /// The needed nodes that take their calls in order.
     pub(crate) in_order: Vec<NodeId>,
     pub(crate) steps: Vec<Step>,
+    /// The needed races in order, each with its number of branches.
+    pub(crate) races: Vec<(NodeId, usize)>,
+    /// For each node, the races that are all that needs it. Empty if there are no races.
+    races_of: Vec<RaceList>,
     /// Value `v` goes to `routes[route_starts[v]..route_starts[v + 1]]`.
     route_starts: Vec<usize>,
     routes: Vec<Route>,
 }
+
+/// Positions in a schedule's races, sorted.
+type RaceList = SmallVec<[usize; 2]>;
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Step {
@@ -46,9 +54,21 @@ pub(crate) struct Step {
 /// A value's routes stand in this order, so that its last reader gets the original reference.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Route {
-    Order { node: NodeId },
-    Output { index: usize },
-    Input { node: NodeId, index: usize },
+    Order {
+        node: NodeId,
+    },
+    Output {
+        index: usize,
+    },
+    Input {
+        node: NodeId,
+        index: usize,
+    },
+    /// `race` is a position in the schedule's races.
+    Branch {
+        race: usize,
+        index: usize,
+    },
 }
 
 impl Schedule {
@@ -87,14 +107,31 @@ impl Schedule {
                 steps[parent].needed = true;
             }
         }
+        let races: Vec<_> = (0..steps.len())
+            .filter(|&node| steps[node].needed && graph.node(node).is_race())
+            .map(|node| (node, wiring[node].inputs.len()))
+            .collect();
+        let race_at = |node| races.binary_search_by_key(&node, |&(race, _)| race).ok();
+        for (_, route) in &mut edges {
+            if let Route::Input { node, index } = *route
+                && let Some(race) = race_at(node)
+            {
+                *route = Route::Branch { race, index };
+            }
+        }
         edges.sort_unstable();
 
         if fuse {
             let links = edges.iter().filter_map(|&(value, route)| match route {
                 Route::Order { node } | Route::Input { node, .. } => Some((producer(value)?, node)),
+                Route::Branch { race, .. } => Some((producer(value)?, races[race].0)),
                 Route::Output { .. } => None,
             });
             mark_chains(&mut steps, links);
+        }
+        // A race's node gets one input, its result, from whichever node decides it.
+        for &(node, _) in &races {
+            steps[node] = Step { needed: true, fused: false, inputs: 1, edges: 1 };
         }
 
         let mut sources: Vec<_> = edges
@@ -107,8 +144,10 @@ impl Schedule {
         edges.iter().for_each(|&(value, _)| route_starts[value + 1] += 1);
         (1..route_starts.len()).for_each(|value| route_starts[value] += route_starts[value - 1]);
 
-        Self {
+        let mut schedule = Self {
             sources,
+            races,
+            races_of: Vec::new(),
             roots: (0..steps.len())
                 .filter(|&node| steps[node].needed && steps[node].edges == 0)
                 .collect(),
@@ -120,7 +159,48 @@ impl Schedule {
             routes: edges.into_iter().map(|(_, route)| route).collect(),
             outputs: OutputLayout { names, version, values: outputs }.into(),
             supplied,
+        };
+        if !schedule.races.is_empty() {
+            schedule.find_races(wiring);
         }
+        schedule
+    }
+
+    /// A node is in the races that it leads to, unless it also leads to an output that is behind none of them.
+    fn find_races(&mut self, wiring: &[Wiring]) {
+        let mut races_of = vec![RaceList::new(); wiring.len()];
+        for node in self.needed().rev() {
+            let values = wiring[node].results().filter(|&value| !self.is_supplied(value));
+            let mut own = RaceList::new();
+            for route in values.flat_map(|value| self.routes(value)) {
+                match *route {
+                    Route::Branch { race, .. } => own.push(race),
+                    Route::Input { node, .. } | Route::Order { node }
+                        if !races_of[node].is_empty() =>
+                    {
+                        own.extend_from_slice(&races_of[node]);
+                    }
+                    _ => {
+                        own.clear();
+                        break;
+                    }
+                }
+            }
+            own.sort_unstable();
+            own.dedup();
+            races_of[node] = own;
+        }
+        self.races_of = races_of;
+    }
+
+    /// The races that are all that needs `node`.
+    pub(crate) fn races_of(&self, node: NodeId) -> &[usize] {
+        self.races_of.get(node).map_or(&[], |races| races)
+    }
+
+    /// Whether it is needed, and by more than races.
+    pub(crate) fn is_sure_to_run(&self, node: NodeId) -> bool {
+        self.steps[node].needed && self.races_of(node).is_empty()
     }
 
     /// The nodes that run or are skipped, parents first.

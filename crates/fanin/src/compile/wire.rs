@@ -21,6 +21,7 @@ pub(crate) struct Wiring {
     pub(crate) after: Vec<ValueId>,
     /// `None` if the inputs go to the kernel as they come.
     pub(crate) guard: Option<Box<Guard>>,
+    /// Whether a run may succeed without its work.
     pub(crate) may_skip: bool,
     /// `None` for an output that the graph does not use.
     pub(crate) outputs: ByPort,
@@ -28,6 +29,11 @@ pub(crate) struct Wiring {
 }
 
 impl Wiring {
+    /// The values that the node gives.
+    pub(crate) fn results(&self) -> impl Iterator<Item = ValueId> {
+        self.outputs.iter().flatten().chain(&self.done).copied()
+    }
+
     /// The value at each of the kernel's inputs.
     pub(crate) fn by_port(&self) -> impl Iterator<Item = Option<ValueId>> {
         let mut values =
@@ -90,6 +96,7 @@ pub(super) fn wire(
     let may_skip =
         !node.conditions.is_empty() || edges.iter().filter(is_required).any(may_be_absent);
     let needs_guard = may_skip || inputs.contains(&None) || edges.iter().any(may_be_absent);
+    let (needs_guard, may_skip) = (needs_guard && !node.is_race(), may_skip || node.is_optional);
     if may_skip || node.is_merge() && edges.iter().all(may_be_absent) {
         outputs.iter().flatten().chain(&done).for_each(|&value| ports[value].is_optional = true);
     }

@@ -13,6 +13,7 @@ use futures::future::{Either, select};
 use tokio::sync::OnceCell;
 
 use super::queue::DeviceQueue;
+use super::shared::SharedValues;
 use super::{Device, Health, Workers};
 use crate::base::{Tasks, error};
 use crate::kernel::LazyPool;
@@ -36,6 +37,7 @@ pub(crate) struct AttachedDevice {
     /// `None` if it takes any number of calls at once.
     pub(super) queue: Option<DeviceQueue>,
     pub(super) load: Load,
+    pub(super) shared: SharedValues,
     memory_used: AtomicU64,
     on_tokio: Option<Workers>,
     stopped: OnceCell<()>,
@@ -81,6 +83,7 @@ impl AttachedDevice {
             pool: config.pool.into(),
             is_built_in: config.is_built_in,
             load: Load { clock: config.clock, ..Load::default() },
+            shared: SharedValues::default(),
             memory_used: 0.into(),
             on_tokio: config.blocking_tasks.map(|tasks| Workers::on_tokio(workers, tasks)),
             stopped: OnceCell::new(),

@@ -9,10 +9,10 @@ use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
 use super::AttachedDevice;
-use super::bookings::Backlog;
+use super::bookings::{Backlog, Line};
 use super::costs::{Costs, Overruns, SHELF_LIFE};
 use crate::base::error;
-use crate::kernel::WorkSize;
+use crate::kernel::{RunParams, WorkSize};
 use crate::limit::Quota;
 use crate::{Call, Error, Priority, Result};
 
@@ -44,10 +44,13 @@ pub(crate) enum CostMode {
     Refuse,
 }
 
-/// A plan that a kernel has loaded in order to run it.
+/// A plan that a kernel keeps in order to run it.
 pub(crate) trait InnerPlan: Send + Sync {
     /// Why it cannot serve a run, if it cannot.
     fn fault(&self) -> Option<Error>;
+
+    /// Whether it is the plan at this address, or has that inside. A plan inside itself would never be dropped.
+    fn reaches(&self, plan: usize) -> bool;
 }
 
 #[derive(Default)]
@@ -80,7 +83,7 @@ pub(super) struct CallSizes {
 pub(super) struct TimeBudget {
     pub(super) left: Duration,
     pub(super) cost: Duration,
-    priority: Priority,
+    line: Line,
     now: Instant,
 }
 
@@ -140,9 +143,9 @@ impl DeviceBinding {
         self.inner_plans.lock().push(plan);
     }
 
-    pub(crate) fn inner_fault(&self) -> Option<Error> {
+    pub(crate) fn inner_plans(&self) -> impl Iterator<Item = Arc<dyn InnerPlan>> {
         let plans = self.inner_plans.lock().clone();
-        plans.iter().find_map(|plan| plan.upgrade()?.fault())
+        plans.into_iter().filter_map(|plan| plan.upgrade())
     }
 
     /// For a call that is not timed and turns out to wait. If the result is dropped late, later calls are timed.
@@ -242,17 +245,20 @@ impl DeviceBinding {
         self.estimate(now, |measured| measured.by_run.at_least(run_size, now)).unwrap_or_default()
     }
 
-    pub(super) fn plan_id(&self) -> usize {
-        Arc::as_ptr(&self.quota).addr()
+    pub(super) fn line(&self, run: &RunParams, priority: Priority) -> Line {
+        Line { plan: Arc::as_ptr(&self.quota).addr(), tenant: run.share().tenant, priority }
     }
 
     /// `None` unless the call may be refused.
     pub(super) fn time_budget(&self, call: &Call) -> Option<TimeBudget> {
         let may_refuse = self.refuses() && self.is_timed() && call.may_be_refused();
-        let (deadline, now) = (call.deadline().filter(|_| may_refuse)?, call.now());
+        let (deadline, now) = (may_refuse.then(|| call.wanted_until())??, call.now());
         let cost = self.estimate(now, |measured| measured.by_call.proven(call.work_size(), now));
-        let (left, priority) = (deadline.saturating_duration_since(now), call.priority_in_queue());
-        Some(TimeBudget { left, cost: cost.unwrap_or_default(), priority, now })
+        let (left, line) = (
+            deadline.saturating_duration_since(now),
+            self.line(call.params(), call.priority_in_queue()),
+        );
+        Some(TimeBudget { left, cost: cost.unwrap_or_default(), line, now })
     }
 
     /// Refuses a call that could not end in time if it joined the queue now. If others wait, returns when its turn
@@ -271,16 +277,11 @@ impl DeviceBinding {
     /// Refuses a run that has just come, if the queue here is too long for it. The size of its call is only a guess,
     /// so that counts for little. Waits may overrun, and allowing for that now keeps runs that are slow to get here
     /// from always finding the last place taken.
-    pub(crate) fn check_run(
-        &self,
-        run_size: usize,
-        left: Duration,
-        priority: Priority,
-        now: Instant,
-    ) -> Result<()> {
-        let cost = self.at_least_in_run(run_size, now).min(left / 4);
+    pub(crate) fn check_run(&self, run: &RunParams, left: Duration, now: Instant) -> Result<()> {
+        let (cost, line) =
+            (self.at_least_in_run(run.size, now).min(left / 4), self.line(run, run.priority));
         let margin = |wait| self.measured.lock().overruns.likely(now).min(wait);
-        self.check_queue(TimeBudget { left, cost, priority, now }, margin).map(drop)
+        self.check_queue(TimeBudget { left, cost, line, now }, margin).map(drop)
     }
 
     /// `margin` is asked, with the wait, only if others wait.
@@ -289,10 +290,9 @@ impl DeviceBinding {
         budget: TimeBudget,
         margin: impl FnOnce(Duration) -> Duration,
     ) -> Result<Option<Instant>> {
-        let TimeBudget { left, mut cost, priority, now } = budget;
+        let TimeBudget { left, mut cost, line, now } = budget;
         let Some(queue) = &self.device.queue else { return Ok(None) };
-        let Backlog { wait, has_queue } =
-            queue.bookings.lock().ahead_of(self.plan_id(), priority, queue.slots, now);
+        let Backlog { wait, has_queue } = queue.bookings.lock().ahead_of(line, queue.slots, now);
         if has_queue && !wait.is_zero() {
             // Small calls must leave as much room as large ones need. Otherwise they would keep the queue so long
             // that no large call ever fits.

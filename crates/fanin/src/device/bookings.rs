@@ -14,12 +14,20 @@ use crate::Priority;
 pub(super) struct Bookings {
     /// When each running call should end.
     running: Slab<Instant>,
-    /// How many calls wait and what they cost, by plan and priority.
-    waiting: HashMap<(usize, Priority), (u32, Duration)>,
+    /// How many calls wait in each line, and what they cost.
+    waiting: HashMap<Line, (u32, Duration)>,
+}
+
+/// Calls that are served in the order of their arrival.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Line {
+    pub(super) plan: usize,
+    pub(super) tenant: u64,
+    pub(super) priority: Priority,
 }
 
 pub(super) enum Booking {
-    Waiting { plan: usize, priority: Priority, cost: Duration },
+    Waiting { line: Line, cost: Duration },
     Running { key: usize },
 }
 
@@ -31,15 +39,10 @@ pub(super) struct Backlog {
 }
 
 impl Bookings {
-    pub(super) fn add_waiting(
-        &mut self,
-        plan: usize,
-        priority: Priority,
-        cost: Duration,
-    ) -> Booking {
-        let (count, sum) = self.waiting.entry((plan, priority)).or_default();
+    pub(super) fn add_waiting(&mut self, line: Line, cost: Duration) -> Booking {
+        let (count, sum) = self.waiting.entry(line).or_default();
         (*count, *sum) = (*count + 1, *sum + cost);
-        Booking::Waiting { plan, priority, cost }
+        Booking::Waiting { line, cost }
     }
 
     pub(super) fn add_running(&mut self, until: Instant) -> Booking {
@@ -49,28 +52,20 @@ impl Bookings {
     pub(super) fn remove(&mut self, booking: Booking) {
         match booking {
             Booking::Running { key } => _ = self.running.remove(key),
-            Booking::Waiting { plan, priority, cost } => {
-                match self.waiting.get_mut(&(plan, priority)) {
-                    Some((count @ 2.., sum)) => (*count, *sum) = (*count - 1, *sum - cost),
-                    _ => _ = self.waiting.remove(&(plan, priority)),
-                }
-            }
+            Booking::Waiting { line, cost } => match self.waiting.get_mut(&line) {
+                Some((count @ 2.., sum)) => (*count, *sum) = (*count - 1, *sum - cost),
+                _ => _ = self.waiting.remove(&line),
+            },
         }
     }
 
-    /// The least time until a slot is free for a newcomer, after the calls that are sure to go first. Other plans'
-    /// waiting calls are not among those: counting them would let one busy plan have all the others refused.
-    pub(super) fn ahead_of(
-        &self,
-        plan: usize,
-        priority: Priority,
-        slots: usize,
-        now: Instant,
-    ) -> Backlog {
+    /// The least time until a slot is free for a newcomer, after the calls that are sure to go first. Other plans' and
+    /// tenants' waiting calls are not among those: counting them would let a busy one have all the others refused.
+    pub(super) fn ahead_of(&self, line: Line, slots: usize, now: Instant) -> Backlog {
         let levels = [Priority::Low, Priority::Normal, Priority::High]
             .into_iter()
-            .filter(|&it| it >= priority);
-        let ahead = levels.filter_map(|level| self.waiting.get(&(plan, level)));
+            .filter(|&it| it >= line.priority);
+        let ahead = levels.filter_map(|priority| self.waiting.get(&Line { priority, ..line }));
         let (count, cost) =
             ahead.fold((0, Duration::ZERO), |sum, own| (sum.0 + own.0, sum.1 + own.1));
         if self.running.len() + (count as usize) < slots {

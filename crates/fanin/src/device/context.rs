@@ -1,6 +1,6 @@
 //! What a device is told and offered when it loads a program.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::attached::DeviceMemory;
+use super::shared::SharedValue;
 use super::{AttachedDevice, DeviceBinding, Health, Program, Workers};
 use crate::{Data, Error, ErrorKind, MemoryBudget, Result};
 
@@ -38,18 +39,26 @@ pub struct LoadContext<'a> {
     pub(crate) node: &'a NodeSpec,
     pub(crate) binding: &'a DeviceBinding,
     device: &'a AttachedDevice,
-    reserved: Mutex<DeviceMemory>,
+    /// Which of the node's copies is being loaded.
+    copy: usize,
+    claims: Mutex<Claims>,
+}
+
+/// What one kernel has of its device.
+pub(super) struct Claims {
+    memory: DeviceMemory,
+    shared: Vec<Arc<SharedValue>>,
 }
 
 impl<'a> LoadContext<'a> {
-    pub(super) fn new(node: &'a NodeSpec, binding: &'a DeviceBinding) -> Self {
+    pub(super) fn new(node: &'a NodeSpec, binding: &'a DeviceBinding, copy: usize) -> Self {
         let device = &binding.device;
-        Self { node, binding, device, reserved: DeviceMemory::new(device).into() }
+        let claims = Claims { memory: DeviceMemory::new(device), shared: Vec::new() };
+        Self { node, binding, device, copy, claims: claims.into() }
     }
 
-    /// What the device has claimed.
-    pub(super) fn into_memory(self) -> DeviceMemory {
-        self.reserved.into_inner()
+    pub(super) fn into_claims(self) -> Claims {
+        self.claims.into_inner()
     }
 
     /// The name of the node.
@@ -88,7 +97,43 @@ impl<'a> LoadContext<'a> {
     /// # Errors
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory), with the figures, if they are not free.
     pub fn reserve_memory(&self, bytes: u64) -> Result<()> {
-        self.reserved.lock().grow(bytes)
+        self.claims.lock().memory.grow(bytes)
+    }
+
+    /// Loads something once for all kernels on this device that ask with an equal `key`, in any plan, as for a model's
+    /// weights. It is dropped with the last of them. Each of a node's [copies](crate::graph::NodeBuilder::copies) gets
+    /// its own.
+    ///
+    /// The value claims `bytes` of the device's memory, as [`LoadContext::reserve_memory`] would, before `load` is
+    /// called. Whoever asks while it loads waits for it.
+    ///
+    /// # Errors
+    /// If the bytes are not free, or what `load` returns. The next to ask then tries again.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, another that waits takes the loading over.
+    pub async fn share<K, T, Fut>(
+        &self,
+        key: K,
+        bytes: u64,
+        load: impl FnOnce() -> Fut,
+    ) -> anyhow::Result<Arc<T>>
+    where
+        K: PartialEq + Send + Sync + 'static,
+        T: Send + Sync + 'static,
+        Fut: Future<Output = anyhow::Result<T>>,
+    {
+        let shared = self.device.shared.get((key, self.copy, TypeId::of::<T>()));
+        let (value, _) = (shared.loaded)
+            .get_or_try_init(|| async {
+                let mut memory = DeviceMemory::new(&self.binding.device);
+                memory.grow(bytes)?;
+                anyhow::Ok((Arc::new(load().await?) as _, memory))
+            })
+            .await?;
+        let value = value.clone().downcast().expect("its type is part of its key");
+        self.claims.lock().shared.push(shared);
+        Ok(value)
     }
 
     /// The executor's budget of host memory. [Hold](MemoryBudget::hold) there what the loaded program

@@ -13,6 +13,7 @@ mod program;
 mod queue;
 mod replica;
 mod replicas;
+mod shared;
 mod slot;
 mod workers;
 

@@ -106,6 +106,10 @@ impl Program {
         self
     }
 
+    pub(crate) fn with_payload(self, payload: impl Any + Send + Sync) -> Self {
+        Self { payload: Arc::new(payload), ..self }
+    }
+
     pub(crate) fn is_in_order(&self) -> bool {
         self.is_in_order
     }

@@ -15,9 +15,9 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::bookings::Bookings;
+use crate::IfBusy;
 use crate::base::{is_single_threaded, sleep_if_possible};
-use crate::limit::{Bounds, Limiter, Permit, Quota, Resource, Status, Ticket};
-use crate::{IfBusy, Priority};
+use crate::limit::{Applicant, Bounds, Limiter, Permit, Quota, Resource, Ticket};
 
 /// How long a runtime may leave a task unpolled before it counts as not being driven.
 pub(crate) const STALL_LIMIT: Duration = Duration::from_secs(1);
@@ -61,7 +61,7 @@ struct Waiter<'a> {
 impl DeviceQueue {
     pub(super) fn new(device: &str, slots: usize) -> Self {
         Self {
-            limiter: Limiter::new(Bounds { running: slots, queued: 0 }),
+            limiter: Limiter::new(Bounds { running: slots, ..Bounds::NONE }),
             slots,
             resource: Resource::new(format!("a slot of device {device:?}"), slots),
             bookings: Mutex::default(),
@@ -74,18 +74,14 @@ impl DeviceQueue {
         self.limiter.running()
     }
 
-    pub(super) fn try_acquire(&self, quota: &Quota) -> Option<Permit> {
-        self.limiter.try_acquire(quota)
+    pub(super) fn try_acquire(&self, applicant: &Applicant<'_>) -> Option<Permit> {
+        self.limiter.try_acquire(applicant)
     }
 
-    pub(super) async fn acquire(
-        &self,
-        quota: &Arc<Quota>,
-        priority: Priority,
-        runtime: &Handle,
-    ) -> Permit {
+    pub(super) async fn acquire(&self, applicant: &Applicant<'_>, runtime: &Handle) -> Permit {
+        let quota = applicant.quota;
         loop {
-            let ticket = self.limiter.enqueue(quota, priority, IfBusy::Wait, None);
+            let ticket = self.limiter.enqueue(applicant, IfBusy::Wait, 0, None);
             let ticket = ticket.expect("a device's queue is never closed, and has no bound");
             let key = is_single_threaded(runtime)
                 .then(|| self.make_revocable(quota, &ticket, runtime.id()));
@@ -98,7 +94,7 @@ impl DeviceQueue {
     }
 
     pub(super) fn release(&self, quota: &Quota, permit: Permit) {
-        self.limiter.release(quota, permit);
+        self.limiter.release(quota, None, permit);
     }
 
     /// Returns the ticket's key.
@@ -162,7 +158,7 @@ impl Revocable {
             .collect();
         let mut keys = Vec::new();
         for (key, listed) in &mut self.tickets {
-            listed.was_granted = listed.ticket.status() == Status::Admitted;
+            listed.was_granted = listed.ticket.is_admitted();
             keys.extend(stalled.contains(&listed.runtime).then_some(key));
         }
         keys.into_iter().map(|key| self.tickets.remove(key)).collect()

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use super::attached::DeviceMemory;
+use super::context::Claims;
 use super::late_load::{LateLoad, Loading};
 use super::{DeviceBinding, LoadContext, NodeSpec};
 use crate::{Call, Error, ErrorKind, Kernel, KernelInfo, MemorySpace, Result};
@@ -29,20 +29,20 @@ pub(super) struct KernelCopy {
     /// Has a weak reference for each call in the kernel.
     pub(super) calls: Arc<()>,
     /// After the kernel, so that memory is not offered again before it is free.
-    _memory: DeviceMemory,
+    _claims: Claims,
 }
 
 impl Copies {
     pub(crate) async fn load(node: &NodeSpec, binding: &DeviceBinding) -> Result<Self> {
         let mut copies = Vec::with_capacity(node.copies);
-        for _ in 0..node.copies {
-            let context = LoadContext::new(node, binding);
+        for copy in 0..node.copies {
+            let context = LoadContext::new(node, binding, copy);
             let kernel = binding.device.device.load(&node.program, &context).await;
             let kernel = kernel.map_err(|cause| Error::from_cause(ErrorKind::LoadFailed, cause))?;
             copies.push(KernelCopy {
                 kernel,
                 calls: Arc::default(),
-                _memory: context.into_memory(),
+                _claims: context.into_claims(),
             });
         }
         let info = copies[0].kernel.info();

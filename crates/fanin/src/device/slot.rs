@@ -12,7 +12,7 @@ use super::binding::CallSizes;
 use super::bookings::{Booking, Bookings};
 use crate::base::Clock;
 use crate::kernel::{SharedSlot, SlotShare, TurnGuard};
-use crate::limit::{Permit, Resource};
+use crate::limit::{Applicant, Permit, Resource};
 use crate::trace::Span;
 use crate::{Call, Result};
 
@@ -50,9 +50,8 @@ impl Slot {
             Self { binding: binding.clone(), permit: None, booking: None, due, clock, work: None };
         if binding.refuses() && binding.device.queue.is_some() {
             let cost = binding.book(call, may_share);
-            slot.book(|bookings| {
-                Some(bookings.add_waiting(binding.plan_id(), call.priority_in_queue(), cost))
-            });
+            let line = binding.line(call.params(), call.priority_in_queue());
+            slot.book(|bookings| Some(bookings.add_waiting(line, cost)));
         }
         Ok(slot)
     }
@@ -73,11 +72,12 @@ impl Slot {
         let DeviceBinding { device, quota, .. } = &*self.binding;
         let mut has_waited = false;
         if let Some(queue) = device.queue.as_ref().filter(|_| self.permit.is_none()) {
-            self.permit = queue.try_acquire(quota);
+            let (share, priority) = (call.params().share(), call.priority_in_queue());
+            let applicant = Applicant { quota, tenant: None, share, priority, input_bytes: 0 };
+            self.permit = queue.try_acquire(&applicant);
             if self.permit.is_none() {
                 let _queued = call.activity().queue();
-                let waiting =
-                    pin!(queue.acquire(quota, call.priority_in_queue(), &call.params().runtime));
+                let waiting = pin!(queue.acquire(&applicant, &call.params().runtime));
                 let Ok(permit) = device.unless(device.health.withdrawn(), waiting).await else {
                     return Ok(false);
                 };

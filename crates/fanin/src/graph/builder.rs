@@ -3,14 +3,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use super::inputs::Cursor;
 use super::{
-    Definition, FirstPresent, Graph, Inputs, Names, Node, NodeBuilder, NodeId, Origin, Value,
-    ValueId, ValueInfo,
+    Channel, Definition, Graph, Merge, Names, Node, NodeBuilder, NodeId, Origin, Value, ValueId,
+    ValueInfo,
 };
-use crate::base::error;
+use crate::base::{Weigher, Weighers, error};
 use crate::device::host;
-use crate::{Call, Data, Error, Port, Program, Reply, Result, Spec, Type};
+use crate::{Data, Error, Port, Program, Result, Spec, Type};
 
 /// Builds a [`Graph`]. Mistakes are kept until [`GraphBuilder::build`], which reports the first.
 ///
@@ -24,6 +23,7 @@ pub struct GraphBuilder {
     names: Names,
     node_names: HashSet<Arc<str>>,
     output_names: HashSet<Arc<str>>,
+    pub(super) weighers: Weighers,
     mistake: Option<Error>,
 }
 
@@ -34,6 +34,7 @@ impl GraphBuilder {
             mistake: name.is_empty().then(|| error!(InvalidGraph, "the graph's name is empty")),
             node_names: HashSet::new(),
             output_names: HashSet::new(),
+            weighers: Weighers::default(),
             nodes: Vec::new(),
             values: Vec::new(),
             names: Names {
@@ -42,6 +43,7 @@ impl GraphBuilder {
                 values: Vec::new(),
                 ids: HashMap::new(),
                 inputs: Vec::new(),
+                channels: Vec::new(),
                 outputs: Vec::new(),
                 earlier: Vec::new(),
             },
@@ -89,65 +91,38 @@ impl GraphBuilder {
         self.add_value("a constant", Port::new(name, data.ty()), Origin::Constant(data))
     }
 
+    /// Declares a way for nodes to send items to the caller while the run goes on, which
+    /// [`Plan::run_streaming`](crate::Plan::run_streaming) reads. Several nodes may emit to one channel. Items of several
+    /// kinds go in one channel of an enum, which also keeps their order.
+    ///
+    /// Emitting does not make a node needed: like any other, it runs only if an output needs it.
+    pub fn channel<T: Send + 'static>(&mut self, name: impl Into<Arc<str>>) -> Channel<T> {
+        Channel(self.add_value(
+            "a channel",
+            Port::new(name, Type::channel::<T>()).optional(),
+            Origin::Input,
+        ))
+    }
+
+    /// Says how many bytes a `T` holds, wherever one is a value of this graph, for the
+    /// [limit on bytes](crate::Limits::bytes) and for caches.
+    ///
+    /// That is known already for tensors, strings, `Vec`s of those and of numbers, and types that own nothing. Any other
+    /// type counts as nothing at admission, and cannot be cached.
+    ///
+    /// ```
+    /// struct Page { html: String }
+    ///
+    /// # let mut graph = fanin::Graph::builder("crawl");
+    /// graph.weigh(|page: &Page| page.html.len());
+    /// ```
+    pub fn weigh<T: 'static>(&mut self, bytes: impl Fn(&T) -> usize + Send + Sync + 'static) {
+        self.weighers.add(bytes);
+    }
+
     /// Starts a node. It joins the graph when its outputs are named.
     pub fn node(&mut self, name: impl Into<Arc<str>>, program: Program) -> NodeBuilder<'_> {
         NodeBuilder::new(self, name.into(), program)
-    }
-
-    /// Adds an async closure with typed [`Inputs`] and one output. See [`Program::task`].
-    ///
-    /// ```
-    /// # let mut graph = fanin::Graph::builder("greeting");
-    /// struct User(String);
-    ///
-    /// let greeting = graph.input_value::<String>("greeting");
-    /// let line = graph.task("line", greeting, async |greeting: String, call| {
-    ///     Ok(format!("{greeting}, {}", call.context::<User>()?.0))
-    /// });
-    /// ```
-    #[must_use = "a node that nothing needs never runs"]
-    pub fn task<I, F, Fut, T>(
-        &mut self,
-        name: impl Into<Arc<str>>,
-        inputs: I,
-        closure: F,
-    ) -> Value<T>
-    where
-        I: Inputs,
-        F: FnOnce(I::Args, Call) -> Fut + Clone + Send + Sync + 'static,
-        Fut: Future<Output = anyhow::Result<T>> + Send,
-        T: Send + Sync + 'static,
-    {
-        self.typed(name.into(), inputs, |inputs| {
-            host::task(move |mut call| {
-                let args = inputs.take(&mut Cursor::new(&mut call));
-                let started = args.map(|args| closure.clone()(args, call));
-                async move { started?.await.map(Reply::value) }
-            })
-        })
-    }
-
-    /// Adds a blocking closure with typed [`Inputs`] and one output. See [`Program::blocking`].
-    ///
-    /// To return a tensor, return a [`Tensor`](crate::Tensor): `freeze` a `TensorMut` first.
-    #[must_use = "a node that nothing needs never runs"]
-    pub fn blocking<I, F, T>(
-        &mut self,
-        name: impl Into<Arc<str>>,
-        inputs: I,
-        closure: F,
-    ) -> Value<T>
-    where
-        I: Inputs,
-        F: Fn(I::Args, &Call) -> anyhow::Result<T> + Send + Sync + 'static,
-        T: Send + Sync + 'static,
-    {
-        self.typed(name.into(), inputs, |inputs| {
-            host::blocking(move |call| {
-                let args = inputs.take(&mut Cursor::new(call))?;
-                closure(args, call).map(Reply::value)
-            })
-        })
     }
 
     /// Merges branches: waits for all of `values`, and is the first of them that is not absent. It
@@ -158,22 +133,38 @@ impl GraphBuilder {
         name: impl Into<Arc<str>>,
         values: impl IntoIterator<Item = Value<T>>,
     ) -> Value<T> {
-        let (name, mut values) = (name.into(), values.into_iter().peekable());
+        self.merge(name.into(), Program::new("a merge", Merge::FirstPresent), values)
+    }
+
+    /// Races branches: is the first of `values` to be computed, and cancels the others.
+    ///
+    /// A branch is made of the nodes that only the race needs. If one of those fails, only its branch does, and the error
+    /// is among the run's [failures](crate::Outputs::failures). A node that something else needs too is not cancelled,
+    /// and fails the run as usual.
+    ///
+    /// If no branch gives a value and some have failed, the race fails with the kind of the first of those in `values`.
+    /// If they are all just absent, so is the race.
+    #[must_use = "a node that nothing needs never runs"]
+    pub fn first_ok<T: Send + Sync + 'static>(
+        &mut self,
+        name: impl Into<Arc<str>>,
+        values: impl IntoIterator<Item = Value<T>>,
+    ) -> Value<T> {
+        self.merge(name.into(), Program::new("a race", Merge::FirstOk), values)
+    }
+
+    fn merge<T: Send + Sync + 'static>(
+        &mut self,
+        name: Arc<str>,
+        program: Program,
+        values: impl IntoIterator<Item = Value<T>>,
+    ) -> Value<T> {
+        let mut values = values.into_iter().peekable();
         if values.peek().is_none() {
             self.note(error!(InvalidGraph, "it has no values to merge").at_node(&name));
         }
-        let program = Program::new("a merge", FirstPresent).with_default_device(host::ASYNC);
-        values.fold(self.node(name, program), NodeBuilder::optional_input).output_value()
-    }
-
-    fn typed<I: Inputs, T: Send + Sync + 'static>(
-        &mut self,
-        name: Arc<str>,
-        inputs: I,
-        program: impl FnOnce(Arc<I>) -> Program,
-    ) -> Value<T> {
-        let inputs = Arc::new(inputs);
-        inputs.wire(self.node(name, program(inputs.clone()))).output_value()
+        let node = self.node(name, program.with_default_device(host::ASYNC));
+        values.fold(node, NodeBuilder::optional_input).output_value()
     }
 
     /// Returns `value` from every run that does not choose its own outputs, and adds `name` to its
@@ -196,7 +187,8 @@ impl GraphBuilder {
     /// [`InvalidGraph`](crate::ErrorKind::InvalidGraph) for the first mistake: an empty or repeated name,
     /// a value from another graph, or options of a node that are out of range or do not go together.
     pub fn build(self) -> Result<Graph> {
-        let Self { nodes, values, names, mistake, .. } = self;
+        let Self { nodes, mut values, names, mut weighers, mistake, .. } = self;
+        values.iter_mut().for_each(|value| value.weigher = weighers.of(&value.port.ty));
         mistake.map_or_else(
             || Ok(Graph(Arc::new(Definition { nodes, values, names: names.into() }))),
             Err,
@@ -231,8 +223,12 @@ impl GraphBuilder {
         let id = self.values.len();
         self.add_name(role, &port.name, id);
         self.names.values.push(port.name.clone());
-        self.names.inputs.extend(matches!(origin, Origin::Input).then_some(id));
-        self.values.push(ValueInfo { port, origin });
+        match (&origin, &port.ty) {
+            (Origin::Input, Type::Channel(_)) => self.names.channels.push(id),
+            (Origin::Input, _) => self.names.inputs.push(id),
+            _ => {}
+        }
+        self.values.push(ValueInfo { port, origin, weigher: Weigher::Unknown });
         Value::new(self.names.graph_id, id)
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::{Condition, NodeBuilder, Value};
+use crate::base::error;
 use crate::{Call, Data, Result};
 
 /// The values that a typed closure reads: `()`, one [`Value`], or a tuple, array or `Vec` of them.
@@ -19,6 +20,21 @@ use crate::{Call, Data, Result};
 /// let name = graph.input_value::<String>("name");
 /// graph.blocking("double", name, |number: u32, _| Ok(number * 2));
 /// ```
+///
+/// Nor does a plain value of a type that is not `Clone`, and the error says to wire it as [`shared`](Value::shared):
+///
+/// ```compile_fail,E0277
+/// struct Connection;
+///
+/// let mut graph = fanin::Graph::builder("mistake");
+/// let connection = graph.input_value::<Connection>("connection");
+/// graph.blocking("query", connection, |_, _| Ok(()));
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be the inputs of a closure",
+    note = "a closure gets a `Value<T>` as a `T`, which must be `Clone`; wire it as `value.shared()` to get an `Arc<T>`",
+    note = "inputs are `()`, a `Value`, a `Channel`, or a tuple, array or `Vec` of those"
+)]
 pub trait Inputs: Sized + Send + Sync + 'static {
     /// What the closure receives.
     type Args: Send;
@@ -66,11 +82,19 @@ impl<'a> Cursor<'a> {
     }
 
     fn take<T: 'static, R>(&mut self, convert: impl FnOnce(Data) -> Result<R, Data>) -> Result<R> {
+        let (call, index) = self.advance();
+        call.take_as::<T, R>(index, convert)
+    }
+
+    /// The call, and the position of its next input.
+    pub(super) fn advance(&mut self) -> (&mut Call, usize) {
         self.next += 1;
-        self.call.take_as::<T, R>(self.next - 1, convert)
+        (self.call, self.next - 1)
     }
 }
 
+// So that the compiler shows the notes on `Inputs`, and does not just ask for `Clone`.
+#[diagnostic::do_not_recommend]
 impl<T: Clone + Send + Sync + 'static> Inputs for Value<T> {
     type Args = T;
 
@@ -118,6 +142,28 @@ impl<T: Clone + Send + Sync + 'static> Inputs for Optional<T> {
         }
         cursor.next += 1;
         Ok(None)
+    }
+}
+
+/// A value that a closure receives as a [`Result<T>`]. Made by [`Value::result`].
+#[derive(Debug)]
+#[must_use]
+pub struct Fallible<T>(pub(super) Value<T>);
+
+impl<T: Clone + Send + Sync + 'static> Inputs for Fallible<T> {
+    type Args = Result<T>;
+
+    fn wire<'a>(&self, node: NodeBuilder<'a>) -> NodeBuilder<'a> {
+        node.optional_input(self.0)
+    }
+
+    fn take(&self, cursor: &mut Cursor<'_>) -> Result<Result<T>> {
+        if cursor.call.has_input(cursor.next) {
+            return self.0.take(cursor).map(Ok);
+        }
+        let (call, index) = cursor.advance();
+        let skipped = || error!(Skipped, "input {index} is absent: this run skipped it");
+        Ok(Err(call.input_failure(index).cloned().unwrap_or_else(skipped)))
     }
 }
 

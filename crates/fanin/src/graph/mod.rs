@@ -1,6 +1,8 @@
 //! Describing a graph: its inputs, constants, nodes and outputs.
 
 mod builder;
+mod channel;
+mod closures;
 mod inputs;
 mod key;
 mod names;
@@ -13,14 +15,16 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use builder::GraphBuilder;
-pub use inputs::{After, Inputs, Optional, Shared, With};
+pub use channel::Channel;
+pub use closures::OutputTuple;
+pub use inputs::{After, Fallible, Inputs, Optional, Shared, With};
 pub(crate) use key::Selector;
 pub use key::{AnyKey, Key};
 pub(crate) use names::Names;
 pub use node_builder::NodeBuilder;
 pub use value::{Condition, Value};
 
-use crate::base::{NodeId, ValueId, error};
+use crate::base::{NodeId, ValueId, Weigher, error};
 use crate::layer::Layers;
 use crate::{Data, Port, Program, Result};
 
@@ -41,10 +45,12 @@ struct Definition {
 pub(crate) struct ValueInfo {
     pub(crate) port: Port,
     pub(crate) origin: Origin,
+    pub(crate) weigher: Weigher,
 }
 
 #[derive(Debug)]
 pub(crate) enum Origin {
+    /// A channel is one too: a request that reads it binds its sending end.
     Input,
     Constant(Data),
     Node(NodeId),
@@ -59,7 +65,11 @@ pub(crate) struct Node {
     /// Those that take over when these are lost or have failed a call.
     pub(crate) fallbacks: Vec<Arc<str>>,
     pub(crate) copies: usize,
+    /// Whether its failure makes its outputs absent.
+    pub(crate) is_optional: bool,
     pub(crate) layers: Option<Box<Layers>>,
+    /// For a map, the graph that it ran when it was built.
+    pub(crate) body: Option<Graph>,
     pub(crate) inputs: Vec<NodeInput>,
     /// Values that must exist first, though the node does not read them.
     pub(crate) after: Vec<ValueId>,
@@ -68,12 +78,20 @@ pub(crate) struct Node {
     pub(crate) outputs: NodeOutputs,
 }
 
-/// The payload of a node that passes on its first present input, and needs no kernel for that.
-pub(crate) struct FirstPresent;
+/// The payload of a node that passes on one of its inputs, and needs no kernel for that.
+#[derive(PartialEq)]
+pub(crate) enum Merge {
+    FirstPresent,
+    FirstOk,
+}
 
 impl Node {
     pub(crate) fn is_merge(&self) -> bool {
-        self.program.payload::<FirstPresent>().is_some()
+        self.program.payload::<Merge>().is_some()
+    }
+
+    pub(crate) fn is_race(&self) -> bool {
+        self.program.payload() == Some(&Merge::FirstOk)
     }
 }
 
@@ -123,6 +141,11 @@ impl Graph {
         self.0.names.inputs.iter().map(|&input| &self.value(input).port)
     }
 
+    /// The [channels](GraphBuilder::channel), in the order declared.
+    pub fn channels(&self) -> impl Iterator<Item = &Port> {
+        self.0.names.channels.iter().map(|&channel| &self.value(channel).port)
+    }
+
     /// The names of the outputs that a run returns by default, in the order declared.
     pub fn output_names(&self) -> impl ExactSizeIterator<Item = &str> {
         self.0.names.outputs.iter().map(|(name, _)| &**name)
@@ -143,6 +166,10 @@ impl Graph {
 
     pub(crate) fn nodes(&self) -> &[Node] {
         &self.0.nodes
+    }
+
+    pub(crate) fn has_node_in_order(&self) -> bool {
+        self.nodes().iter().any(|node| node.program.is_in_order())
     }
 
     pub(crate) fn node(&self, id: NodeId) -> &Node {

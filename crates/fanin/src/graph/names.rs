@@ -19,6 +19,7 @@ pub(crate) struct Names {
     /// Those, and the names of the outputs.
     pub(super) ids: HashMap<Arc<str>, ValueId>,
     pub(super) inputs: Vec<ValueId>,
+    pub(super) channels: Vec<ValueId>,
     pub(super) outputs: Vec<(Arc<str>, ValueId)>,
     /// The graphs that this one has replaced in a plan, oldest first.
     pub(super) earlier: Vec<Arc<Names>>,
@@ -27,6 +28,16 @@ pub(crate) struct Names {
 impl Names {
     pub(crate) fn of(&self, value: ValueId) -> &str {
         &self.values[value]
+    }
+
+    /// The name that a value keeps when its graph is replaced: that of the output, if it is one.
+    pub(crate) fn lasting_name(&self, value: ValueId) -> &str {
+        let as_output = self.outputs.iter().find(|(_, output)| *output == value);
+        as_output.filter(|_| !self.inputs.contains(&value)).map_or(self.of(value), |(name, _)| name)
+    }
+
+    pub(crate) fn handle(&self, value: ValueId) -> Selector<'static> {
+        Selector::Handle { graph: self.graph_id, value }
     }
 
     /// `role` describes a handle that turns out to be another graph's, as it has no name here.
@@ -55,7 +66,7 @@ impl Names {
         Self { earlier, ..self.clone() }
     }
 
-    /// Finds a replaced graph's value by its name: as an output if it was one, since that name stays.
+    /// Finds a replaced graph's value by its name.
     #[cold]
     fn translate(
         &self,
@@ -67,9 +78,7 @@ impl Names {
             let (role, graph) = (role(), &self.graph);
             return Err(error!(InvalidInput, "{role} is a value of another graph than {graph:?}"));
         };
-        let as_output = old.outputs.iter().find(|(_, output)| *output == value);
-        let as_output = as_output.filter(|_| !old.inputs.contains(&value));
-        let name = as_output.map_or(old.of(value), |(name, _)| name);
+        let name = old.lasting_name(value);
         self.ids.get(name).copied().ok_or_else(|| self.unknown(name))
     }
 

@@ -1,11 +1,13 @@
-use std::any::TypeId;
+use std::any::{Any, TypeId};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Condition, GraphBuilder, Node, NodeInput, NodeOutputs, Origin, Value, ValueId};
-use crate::base::error;
+use super::{
+    Channel, Condition, Graph, GraphBuilder, Node, NodeInput, NodeOutputs, Origin, Value, ValueId,
+};
+use crate::base::{Weighers, error};
 use crate::layer::{Layer, Layers};
-use crate::{Batching, Port, Program, Retry, Tensor, TensorMut, Type};
+use crate::{Batching, Call, Hedge, Port, Program, Retry, Tensor, TensorMut, Type};
 
 /// A node under construction, from [`GraphBuilder::node`].
 #[derive(Debug)]
@@ -17,7 +19,9 @@ pub struct NodeBuilder<'a> {
     devices: Vec<Arc<str>>,
     fallbacks: Vec<Arc<str>>,
     copies: usize,
+    is_optional: bool,
     layers: Option<Box<Layers>>,
+    body: Option<Graph>,
     inputs: Vec<NodeInput>,
     after: Vec<ValueId>,
     conditions: Vec<(ValueId, bool)>,
@@ -33,7 +37,9 @@ impl<'a> NodeBuilder<'a> {
             devices: Vec::new(),
             fallbacks: Vec::new(),
             copies: 1,
+            is_optional: false,
             layers: None,
+            body: None,
             inputs: Vec::new(),
             after: Vec::new(),
             conditions: Vec::new(),
@@ -79,24 +85,67 @@ impl<'a> NodeBuilder<'a> {
         if limit.is_zero() {
             self.note("its attempt time-out is zero");
         }
-        if self.program.is_in_order() {
-            self.note("it takes one call at a time, in order, so it cannot give one up");
-        }
-        self.layers.get_or_insert_default().attempt_timeout = Some(limit);
+        self.unordered_layers("give one up").attempt_timeout = Some(limit);
+        self
+    }
+
+    /// Starts a second attempt beside one that is slow, and takes the first to succeed. Only for kernels that are safe to
+    /// call twice with the same inputs. A `Duration` stands for [`Hedge::after`].
+    pub fn hedge(mut self, hedge: impl Into<Hedge>) -> Self {
+        self.unordered_layers("be hedged").hedge = Some(hedge.into());
         self
     }
 
     /// Lets several runs share one call. Only for kernels whose rows are independent.
     pub fn batch(mut self, batching: Batching) -> Self {
-        if self.program.is_in_order() {
-            self.note("it takes one call at a time, in order, so it cannot be batched");
-        }
-        self.layers.get_or_insert_default().batching = Some(batching);
+        self.unordered_layers("be batched").batching = Some(batching);
         self
     }
 
-    /// Wraps the kernel in a layer of your own. A call passes those in the order given, and then
-    /// retry, attempt time-out and batching.
+    /// Keeps the node's results, and lets identical calls share one. Only for kernels whose result follows from their
+    /// inputs, or from the cache's key.
+    #[cfg(feature = "cache")]
+    pub fn cache(mut self, cache: crate::Cache) -> Self {
+        self.unordered_layers("be cached").cache = Some(Box::new(cache));
+        self
+    }
+
+    /// Lets the run go on if this node fails, panics or times out. Its outputs are then absent, as those of a
+    /// [skipped](Self::when) node are.
+    ///
+    /// A reader sees the error through [`Value::result`] or [`Call::input_failure`], and the caller in
+    /// [`Outputs::failures`](crate::Outputs::failures). A node that is still at work when the run's deadline passes
+    /// fails the run all the same, unless it [gives up](Self::give_up_before) in time.
+    pub fn optional(self) -> Self {
+        Self { is_optional: true, ..self }
+    }
+
+    /// Makes the node [optional](Self::optional), and gives it up this long before the run's deadline, so that the nodes
+    /// after it have time to answer without it. Its error is then
+    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded). A run without a deadline waits for it.
+    pub fn give_up_before(mut self, margin: Duration) -> Self {
+        if margin.is_zero() {
+            self.note("it gives up no time before the deadline, which would leave none to answer");
+        }
+        self.unordered_layers("give one up").give_up_before = Some(margin);
+        self.optional()
+    }
+
+    /// Says how much work a call is, in any unit, such as tokens or pixels. By default that is the number of elements in
+    /// its tensors, which says nothing of a Rust value or a context.
+    ///
+    /// Calls are timed by their [size](Call::size), for [early refusal](crate::ExecutorBuilder::refuse_early) and for the
+    /// size of batches, and [`Batching::max_size`] limits it.
+    pub fn work_size(
+        mut self,
+        size: impl Fn(&Call) -> anyhow::Result<usize> + Send + Sync + 'static,
+    ) -> Self {
+        self.layers.get_or_insert_default().set_work_size(size);
+        self
+    }
+
+    /// Wraps the kernel in a layer of your own. A call passes those in the order given, and then the cache,
+    /// retry, hedge, attempt time-out and batching.
     pub fn layer(mut self, layer: impl Layer) -> Self {
         self.layers.get_or_insert_default().custom.push(Box::new(layer));
         self
@@ -139,6 +188,16 @@ impl<'a> NodeBuilder<'a> {
         self.wire(None, value, true)
     }
 
+    /// Wires `channel` to the kernel's next input, where [`Call::emitter`] finds it.
+    pub fn emits<T>(self, channel: Channel<T>) -> Self {
+        self.optional_input(channel.0)
+    }
+
+    /// As [`NodeBuilder::emits`], for the input that the kernel's signature calls `port`.
+    pub fn named_emits<T>(self, port: impl Into<Arc<str>>, channel: Channel<T>) -> Self {
+        self.named_input(port, channel.0)
+    }
+
     /// Wires `values` to the kernel's next inputs.
     pub fn inputs<T>(self, values: impl IntoIterator<Item = Value<T>>) -> Self {
         values.into_iter().fold(self, Self::input)
@@ -164,9 +223,6 @@ impl<'a> NodeBuilder<'a> {
 
     /// Adds the node, whose kernel returns one `T`.
     pub fn output_value<T: Send + Sync + 'static>(mut self) -> Value<T> {
-        if TypeId::of::<T>() == TypeId::of::<TensorMut>() {
-            self.note("it returns a `TensorMut`: `freeze` it to return a tensor");
-        }
         let value = self.add_value(self.name.clone());
         self.finish(NodeOutputs::Only(value.id));
         value
@@ -187,17 +243,8 @@ impl<'a> NodeBuilder<'a> {
         ports: impl IntoIterator<Item = impl Into<Arc<str>>>,
     ) -> Vec<Value> {
         let ports: Vec<Arc<str>> = ports.into_iter().map(Into::into).collect();
-        if ports.iter().any(|port| port.is_empty()) {
-            self.note("an output has an empty name");
-        }
-        let values: Vec<Value<Tensor>> = ports
-            .iter()
-            .map(|port| self.add_value(format!("{}.{port}", self.name).into()))
-            .collect();
-        self.finish(NodeOutputs::Named {
-            ports,
-            values: values.iter().map(|value| value.id).collect(),
-        });
+        let values: Vec<Value<Tensor>> = ports.iter().map(|port| self.add_output(port)).collect();
+        self.finish_named(ports, values.iter().map(|value| value.id).collect());
         values
     }
 
@@ -211,13 +258,43 @@ impl<'a> NodeBuilder<'a> {
     }
 
     /// Applies the options of a typed closure, which reads exactly the inputs that it was given.
-    pub(super) fn with_options(self, options: impl FnOnce(Self) -> Self) -> Self {
+    pub(crate) fn with_options(self, options: impl FnOnce(Self) -> Self) -> Self {
         let wired = self.inputs.len();
         let mut node = options(self);
         if node.inputs.len() != wired {
             node.note("`with` cannot add an input: put it among the closure's inputs");
         }
         node
+    }
+
+    pub(crate) fn into_map(self, body: Graph, payload: impl Any + Send + Sync) -> Self {
+        Self { program: self.program.with_payload(payload), body: Some(body), ..self }
+    }
+
+    pub(crate) fn weighers(&mut self) -> &mut Weighers {
+        &mut self.graph.weighers
+    }
+
+    /// One of several outputs, for `finish_named`.
+    pub(super) fn add_output<T: 'static>(&mut self, port: &str) -> Value<T> {
+        if port.is_empty() {
+            self.note("an output has an empty name");
+        }
+        self.add_value(format!("{}.{port}", self.name).into())
+    }
+
+    pub(super) fn finish_named(self, ports: Vec<Arc<str>>, values: Vec<ValueId>) {
+        self.finish(NodeOutputs::Named { ports, values });
+    }
+
+    /// Its layers, for one that a node that goes in order cannot have.
+    fn unordered_layers(&mut self, what_it_cannot: &str) -> &mut Layers {
+        if self.program.is_in_order() {
+            self.note(format_args!(
+                "it takes one call at a time, in order, so it cannot {what_it_cannot}"
+            ));
+        }
+        self.layers.get_or_insert_default()
     }
 
     fn require<T>(mut self, condition: Value<T>, expected: bool) -> Self {
@@ -244,11 +321,14 @@ impl<'a> NodeBuilder<'a> {
         id
     }
 
-    fn note(&mut self, mistake: impl std::fmt::Display) {
+    pub(crate) fn note(&mut self, mistake: impl std::fmt::Display) {
         self.graph.note(error!(InvalidGraph, "{mistake}").at_node(&self.name));
     }
 
     fn add_value<T: 'static>(&mut self, name: Arc<str>) -> Value<T> {
+        if TypeId::of::<T>() == TypeId::of::<TensorMut>() {
+            self.note("it returns a `TensorMut`: `freeze` it to return a tensor");
+        }
         let origin = Origin::Node(self.graph.next_node());
         self.graph.add_value("a node", Port::new(name, Type::of::<T>()), origin)
     }
@@ -260,7 +340,9 @@ impl<'a> NodeBuilder<'a> {
             devices: self.devices,
             fallbacks: self.fallbacks,
             copies: self.copies,
+            is_optional: self.is_optional,
             layers: self.layers,
+            body: self.body,
             inputs: self.inputs,
             after: self.after,
             conditions: self.conditions,

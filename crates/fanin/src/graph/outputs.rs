@@ -31,11 +31,17 @@ pub struct Outputs {
     id: RunId,
     layout: Arc<OutputLayout>,
     values: OutputList,
+    failures: Box<[Error]>,
 }
 
 impl Outputs {
-    pub(crate) fn new(id: RunId, layout: Arc<OutputLayout>, values: OutputList) -> Self {
-        Self { id, layout, values }
+    pub(crate) fn new(
+        id: RunId,
+        layout: Arc<OutputLayout>,
+        values: OutputList,
+        failures: Box<[Error]>,
+    ) -> Self {
+        Self { id, layout, values, failures }
     }
 
     /// The run's id.
@@ -46,6 +52,13 @@ impl Outputs {
     /// The [version](crate::Plan::version) of the plan that computed all of these.
     pub fn version(&self) -> u64 {
         self.layout.version
+    }
+
+    /// What has failed without failing the run, in that order: [optional nodes](super::NodeBuilder::optional), branches
+    /// of a [race](super::GraphBuilder::first_ok), and items of a map that keeps errors. Those in graphs that are nodes
+    /// or the bodies of maps are here too. If there are any, the answer may be incomplete.
+    pub fn failures(&self) -> &[Error] {
+        &self.failures
     }
 
     /// Whether `key` is here to be read: it was asked for, was not skipped, and has not been taken.
@@ -78,10 +91,15 @@ impl Outputs {
     /// The tensor or Rust value called `key`.
     ///
     /// # Errors
-    /// If the run did not return it, it has been taken, or it is not a `T`. If it is absent, the
-    /// kind is [`Skipped`](crate::ErrorKind::Skipped).
+    /// If the run did not return it, it has been taken, or it is not a `T`. If it is absent because an optional node has
+    /// failed, this is that node's error. If it is absent for another reason, the kind is
+    /// [`Skipped`](crate::ErrorKind::Skipped).
     pub fn get<T: 'static>(&self, key: impl Key<T>) -> Result<&T> {
-        self.find(&key).map(|(_, value)| value).map_err(|error| error.in_run(self.id))
+        self.read(&key)
+    }
+
+    pub(crate) fn read<T: 'static>(&self, key: &impl Key<T>) -> Result<&T> {
+        self.find(key).map(|(_, value)| value).map_err(|error| error.in_run(self.id))
     }
 
     /// Takes the tensor or Rust value called `key`. It is cloned only if still shared, as a
@@ -111,26 +129,46 @@ impl Outputs {
         Ok(taken.expect("`find` saw a value of this type"))
     }
 
+    /// The value that `selector` stands for, whatever its type.
+    pub(crate) fn present(&self, selector: &Selector<'_>) -> Result<&Data> {
+        self.locate(selector).map(|(_, data)| data)
+    }
+
     fn find<T: 'static>(&self, key: &impl AnyKey) -> Result<(usize, &T)> {
-        let names = &self.layout.names;
         let selector = key.selector();
-        let value = names.resolve(&selector, || "the output that was read".into())?;
-        let name = || match &selector {
+        let (index, data) = self.locate(&selector)?;
+        let wrong_type = || {
+            let name = self.name(&selector, self.layout.values[index]);
+            error!(InvalidInput, "output {name:?} is {}, not {}", data.ty(), Type::of::<T>())
+        };
+        Ok((index, data.get().ok_or_else(wrong_type)?))
+    }
+
+    fn locate(&self, selector: &Selector<'_>) -> Result<(usize, &Data)> {
+        let value = self.layout.names.resolve(selector, || "the output that was read".into())?;
+        let problem = |problem: &str| {
+            error!(InvalidInput, "output {:?} {problem}", self.name(selector, value))
+        };
+        let index = self.layout.index_of(value).ok_or_else(|| problem("was not asked for"))?;
+        let data = self.values[index].as_ref().ok_or_else(|| problem("has been taken already"))?;
+        if data.is_absent() {
+            let skipped = || {
+                error!(
+                    Skipped,
+                    "output {:?} is absent: this run skipped it",
+                    self.name(selector, value)
+                )
+            };
+            return Err(data.failure().cloned().unwrap_or_else(skipped));
+        }
+        Ok((index, data))
+    }
+
+    fn name<'a>(&'a self, selector: &'a Selector<'_>, value: ValueId) -> &'a str {
+        match selector {
             Selector::Name(name) => name,
-            Selector::Handle { .. } => names.of(value),
-        };
-        let problem = |problem: fmt::Arguments<'_>| -> Error {
-            error!(InvalidInput, "output {:?}{problem}", name())
-        };
-        let index = self.layout.index_of(value);
-        let index = index.ok_or_else(|| problem(format_args!(" was not asked for")))?;
-        let data = self.values[index].as_ref();
-        let data = data.ok_or_else(|| problem(format_args!(" has been taken already")))?;
-        let unfit = || match data.is_absent() {
-            true => error!(Skipped, "output {:?} is absent: this run skipped it", name()),
-            false => problem(format_args!(" is {}, not {}", data.ty(), Type::of::<T>())),
-        };
-        Ok((index, data.get().ok_or_else(unfit)?))
+            Selector::Handle { .. } => self.layout.names.of(value),
+        }
     }
 }
 

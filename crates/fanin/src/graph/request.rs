@@ -1,10 +1,12 @@
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::{AnyKey, Key, Selector};
+use crate::kernel::EmitGate;
 use crate::trace::Trace;
 use crate::{CancellationToken, Data, IfBusy, Priority, RunId, Tensor, TensorMut};
 
@@ -27,6 +29,8 @@ pub struct Request {
     pub(crate) tokens: Vec<CancellationToken>,
     pub(crate) traces: Vec<Trace>,
     pub(crate) priority: Option<Priority>,
+    pub(crate) tenant: Option<Arc<str>>,
+    pub(crate) emit_gate: Option<Arc<EmitGate>>,
     pub(crate) if_busy: Option<IfBusy>,
     pub(crate) leaves_on_device: bool,
     pub(crate) deadline: Option<Instant>,
@@ -135,6 +139,17 @@ impl Request {
         self
     }
 
+    /// Says whose run it is. Tenants take turns at admission and in each device's queue, so that one with many runs does
+    /// not hold up one with few. Runs without a tenant all take turns as one.
+    ///
+    /// Any name will do, and a tenant costs nothing while it has no runs. It can have a
+    /// [weight and limits](crate::ExecutorBuilder::tenant). A tenant with many runs leaves an eighth of each
+    /// [limit](crate::Limits) to the others.
+    pub fn tenant(mut self, name: impl Into<Arc<str>>) -> Self {
+        self.tenant = Some(name.into());
+        self
+    }
+
     /// Sets what happens if the run cannot start at once. By default it queues, and in a
     /// [stream](crate::Plan::stream) it waits.
     pub fn if_busy(mut self, if_busy: IfBusy) -> Self {
@@ -174,6 +189,7 @@ impl fmt::Debug for Request {
             .field("supplied", &self.supplied)
             .field("outputs", &self.outputs)
             .field("priority", &self.priority)
+            .field("tenant", &self.tenant)
             .field("deadline", &self.deadline)
             .field("timeout", &self.timeout)
             .finish_non_exhaustive()

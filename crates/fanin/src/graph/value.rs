@@ -2,7 +2,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 
-use super::{Optional, Shared, ValueId};
+use super::{Fallible, Optional, Shared, ValueId};
 use crate::Tensor;
 
 /// A handle to one value of one graph: an input, a constant or a node's output.
@@ -29,6 +29,12 @@ impl<T> Value<T> {
     /// Wires the value to a closure as an `Option<T>`, so that the node runs even if it is absent.
     pub fn optional(self) -> Optional<T> {
         Optional(self)
+    }
+
+    /// As [`Value::optional`], but the closure gets a [`Result<T>`](crate::Result) that says why the value is absent:
+    /// the error of an [optional node](super::NodeBuilder::optional), or else [`Skipped`](crate::ErrorKind::Skipped).
+    pub fn result(self) -> Fallible<T> {
+        Fallible(self)
     }
 }
 

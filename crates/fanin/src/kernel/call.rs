@@ -10,7 +10,7 @@ use super::derive::Layered;
 use super::{Allocation, NodeActivity, NodeInfo, Resources, RunHandle};
 use crate::base::{InputList, NodeId, error};
 use crate::limit::{Hold, Resource};
-use crate::observe::Probes;
+use crate::observe::{Counter, Probes};
 use crate::trace::{Phase, Span};
 use crate::{DType, Data, Error, MemoryBudget, Result, Tensor, TensorMut, Type};
 
@@ -117,6 +117,12 @@ impl Call {
         Some(Probes { probes: probes.collect(), node: self.claim.node, members: members.len() })
     }
 
+    pub(crate) fn count(&self, counter: Counter, count: u64) {
+        if let Some(probe) = &self.params().probe {
+            probe.count(self.claim.node, counter, count);
+        }
+    }
+
     pub(crate) fn span_of(&self, phase: Phase, name: &str) -> Span {
         self.probes().map(|probes| probes.on_this_thread(phase, name)).unwrap_or_default()
     }
@@ -128,12 +134,30 @@ impl Call {
 
     /// Whether the input at `index` is here: it is not absent, and has not been taken.
     pub fn has_input(&self, index: usize) -> bool {
-        self.inputs.get(index).is_some_and(Option::is_some)
+        self.present(index).is_some()
+    }
+
+    /// If the input at `index` is absent because an [optional node](crate::graph::NodeBuilder::optional) has failed,
+    /// that node's error.
+    pub fn input_failure(&self, index: usize) -> Option<&Error> {
+        self.inputs.get(index)?.as_ref()?.failure()
+    }
+
+    /// An input that is absent for a failure is kept, for its error.
+    #[inline]
+    fn present(&self, index: usize) -> Option<&Data> {
+        self.inputs.get(index)?.as_ref().filter(|data| !data.is_absent())
     }
 
     /// How much work the call is: the elements of its tensors and the bytes of their strings, without
-    /// the graph's constants. Costs are measured by it.
+    /// the graph's constants, unless its node [states](crate::graph::NodeBuilder::work_size) another size. Costs are
+    /// measured by it.
     pub fn size(&self) -> usize {
+        self.stated_size().unwrap_or_else(|| self.elements())
+    }
+
+    /// Its size by its tensors, whatever its node states.
+    pub(crate) fn elements(&self) -> usize {
         self.variable_inputs().map(Data::size).sum()
     }
 
@@ -189,7 +213,7 @@ impl Call {
     /// If there is no such input, or it has been taken.
     #[inline]
     pub fn data(&self, index: usize) -> Result<&Data> {
-        self.inputs.get(index).and_then(Option::as_ref).ok_or_else(|| self.absent(index))
+        self.present(index).ok_or_else(|| self.absent(index))
     }
 
     #[inline]
@@ -284,7 +308,12 @@ impl Call {
 
 #[cold]
 fn wrong_type<T: 'static>(index: usize, data: &Data) -> Error {
-    error!(KernelFailed, "input {index}: expected {}, got {}", Type::of::<T>(), data.ty())
+    match data.is_absent() {
+        true => error!(KernelFailed, "input {index} is absent"),
+        false => {
+            error!(KernelFailed, "input {index}: expected {}, got {}", Type::of::<T>(), data.ty())
+        }
+    }
 }
 
 impl fmt::Debug for Call {

@@ -7,9 +7,9 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::RunParams;
 use super::call::{Call, Claim};
 use super::history::AttemptHistory;
+use super::{EmitGate, RunParams, SharedWork};
 use crate::base::InputList;
 use crate::{CancellationToken, Data, Priority};
 
@@ -25,9 +25,15 @@ pub(super) struct Layered {
     pub(super) token: Option<Arc<CallToken>>,
     pub(super) members: Option<Arc<[Call]>>,
     pub(super) history: Arc<Mutex<AttemptHistory>>,
+    size: Option<usize>,
+    pub(super) emit_gate: Option<Arc<EmitGate>>,
+    /// Set if it goes on without its run, for others who wait for it.
+    shared: Option<Arc<SharedWork>>,
     /// A slot that a layer has reserved for it.
     reservation: Option<Box<dyn Any + Send + Sync>>,
 }
+
+type DeriveGate = fn(&Arc<EmitGate>) -> Arc<EmitGate>;
 
 /// Cancels one call and those derived from it, and not their run. The token itself is made only if a kernel asks.
 #[derive(Default)]
@@ -67,17 +73,22 @@ impl CallToken {
 }
 
 impl Call {
-    /// Another call with the same inputs and parameters, as for one more attempt. It copies no data.
+    /// Another call with the same inputs and parameters, as for one more attempt. It copies no data. Of a call and its
+    /// forks, only the first to [emit](crate::Emitter::emit) can.
     #[must_use]
     pub fn fork(&self) -> Self {
-        self.derive(self.inputs.clone())
+        let is_layered = self.claim.layered.is_some();
+        self.derive(
+            self.inputs.clone(),
+            if is_layered { EmitGate::for_fork } else { EmitGate::for_part },
+        )
     }
 
-    /// As [`Call::fork`], with other inputs. Give [`Data::absent`] for one that is left out.
+    /// A call with the same parameters and other inputs, as for a part of this one. Give [`Data::absent`] for an input
+    /// that is left out.
     #[must_use]
     pub fn with_inputs(&self, inputs: impl IntoIterator<Item = Data>) -> Self {
-        let present = inputs.into_iter().map(|data| Some(data).filter(|data| !data.is_absent()));
-        self.derive(InputList::Many(present.collect()))
+        self.derive(InputList::Many(inputs.into_iter().map(Some).collect()), EmitGate::for_part)
     }
 
     /// One call that does the work of this one and of `others`, from `inputs`.
@@ -98,7 +109,8 @@ impl Call {
             layered.deadline = layered.deadline.zip(member.deadline()).map(|(a, b)| a.max(b));
         }
         layered.token = Some(Arc::new(CallToken { parent: Parent::Nothing, ..Default::default() }));
-        layered.members = Some(members);
+        layered.size = members.iter().map(Self::stated_size).sum();
+        (layered.members, layered.emit_gate, layered.shared) = (Some(members), None, None);
         merged
     }
 
@@ -120,6 +132,32 @@ impl Call {
         let own = &mut self.layered_mut().deadline;
         *own = Some(own.map_or(deadline, |own| own.min(deadline)));
         self
+    }
+
+    /// Says how much work the call is, in place of the [size](Call::size) of its tensors.
+    #[must_use]
+    pub fn with_size(mut self, size: usize) -> Self {
+        self.layered_mut().size = Some(size);
+        self
+    }
+
+    pub(crate) fn stated_size(&self) -> Option<usize> {
+        self.claim.layered.as_ref()?.size
+    }
+
+    /// A call with the same inputs that has no deadline, and that the end of this one's run does not cancel.
+    #[cfg_attr(not(feature = "cache"), expect(dead_code))]
+    pub(crate) fn share(&self, work: Arc<SharedWork>) -> Self {
+        let mut call = self.fork();
+        let layered = call.layered_mut();
+        layered.token = Some(Arc::new(CallToken { parent: Parent::Nothing, ..Default::default() }));
+        (layered.deadline, layered.members, layered.emit_gate) = (None, None, None);
+        (layered.history, layered.shared) = (Arc::default(), Some(work));
+        call
+    }
+
+    pub(crate) fn shared_work(&self) -> Option<&Arc<SharedWork>> {
+        self.claim.layered.as_ref()?.shared.as_ref()
     }
 
     pub(crate) fn ahead_of_queue(mut self) -> Self {
@@ -155,22 +193,22 @@ impl Call {
         self.layered_mut().token.get_or_insert_default().clone()
     }
 
-    fn derive(&self, inputs: InputList) -> Self {
-        let layered = Some(self.layered_copy(false));
+    fn derive(&self, inputs: InputList, gate: DeriveGate) -> Self {
+        let layered = Some(self.layered_copy(false, gate));
         let claim = Claim { layered, run: self.claim.run.clone(), node: self.claim.node };
         Self { inputs, slot: None, claim }
     }
 
     fn layered_mut(&mut self) -> &mut Layered {
         if self.claim.layered.is_none() {
-            self.claim.layered = Some(self.layered_copy(true));
+            self.claim.layered = Some(self.layered_copy(true, EmitGate::for_part));
             self.activity().has_call.store(false, Relaxed);
         }
         self.claim.layered.as_mut().expect("it was set above")
     }
 
     /// Counts one more layered call, which `Claim` counts out again.
-    fn layered_copy(&self, is_original: bool) -> Box<Layered> {
+    fn layered_copy(&self, is_original: bool, gate: DeriveGate) -> Box<Layered> {
         self.activity().layered_calls.fetch_add(1, Relaxed);
         let own = self.claim.layered.as_ref();
         let child =
@@ -183,6 +221,9 @@ impl Call {
             token: own.and_then(|own| own.token.clone()).map(child),
             members: own.and_then(|own| own.members.clone()),
             history: own.map(|own| own.history.clone()).unwrap_or_default(),
+            size: self.stated_size(),
+            emit_gate: self.emit_gate().map(gate),
+            shared: self.shared_work().cloned(),
             reservation: None,
         })
     }

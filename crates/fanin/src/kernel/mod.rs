@@ -3,20 +3,25 @@
 mod activity;
 mod call;
 mod derive;
+mod emit;
 mod history;
 mod info;
 mod params;
 mod resources;
 mod run;
+mod shared_work;
 
 pub(crate) use activity::{Activity, NodeActivity};
 pub use call::Call;
 pub(crate) use call::{SharedSlot, SlotShare};
 pub(crate) use derive::CallToken;
+pub(crate) use emit::EmitGate;
+pub use emit::Emitter;
 pub use info::KernelInfo;
 pub(crate) use params::WorkSize;
 pub(crate) use resources::{InsideKernel, LazyPool, Resources};
 pub(crate) use run::{Allocation, NodeInfo, RunHandle, RunParams, RunToken, TurnGuard};
+pub(crate) use shared_work::{Findings, Replaced, SharedWork};
 
 use crate::{Reply, async_trait};
 

@@ -1,12 +1,13 @@
 //! A call's view of its run: who asked, how urgently, and whether they still wait.
 
 use std::any::type_name;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Call, RunParams};
-use crate::base::{error, now_on};
+use super::{Call, RunParams, SharedWork};
+use crate::base::{Sink, error, now_on};
 use crate::{CancellationToken, DType, Data, Error, Priority, Result, RunId, Tensor};
 
 /// How much work a call is, for estimating its cost.
@@ -22,7 +23,9 @@ pub(crate) struct WorkSize {
 impl WorkSize {
     pub(crate) fn of<'a>(inputs: impl Iterator<Item = &'a Data>, has_context: bool) -> Self {
         let (mut size, mut has_data, mut hides_work) = (0, false, has_context);
-        for input in inputs.filter(|input| !input.is_absent() && input.get::<()>().is_none()) {
+        let is_empty =
+            |it: &Data| it.is_absent() || it.get::<()>().is_some() || it.get::<Sink>().is_some();
+        for input in inputs.filter(|input| !is_empty(input)) {
             let is_count = |tensor: &Tensor| {
                 let is_integer =
                     matches!(tensor.dtype(), DType::I32 | DType::I64 | DType::U32 | DType::U64);
@@ -43,6 +46,10 @@ impl Call {
     pub fn context<T: 'static>(&self) -> Result<&T> {
         self.contexts().iter().rev().find_map(Data::get).ok_or_else(|| match self.merged_from() {
             Some(_) => error!(KernelFailed, "a batch has no context: ask each of `Call::members`"),
+            None if self.hides_context() => error!(
+                KernelFailed,
+                "a cached call has no context, as other requests get its result: give the cache a key that covers it"
+            ),
             None => error!(InvalidInput, "the request has no context of type {}", type_name::<T>()),
         })
     }
@@ -50,6 +57,16 @@ impl Call {
     /// The run's id. For a batch, that of its first member.
     pub fn run_id(&self) -> RunId {
         self.params().id
+    }
+
+    /// The request's [tenant](crate::Request::tenant). A batch has one only if all its members have the same.
+    pub fn tenant(&self) -> Option<&str> {
+        self.tenant_name().map(|name| &**name)
+    }
+
+    pub(crate) fn tenant_name(&self) -> Option<&Arc<str>> {
+        let (tenant, id) = (self.params().tenant.as_ref()?, self.params().share().tenant);
+        self.members().iter().all(|it| it.params().share().tenant == id).then_some(&tenant.name)
     }
 
     /// Where the call stands in its device's queue.
@@ -65,14 +82,16 @@ impl Call {
     /// How long this node may still take: until the deadline, less what later nodes are measured to
     /// need, up to three quarters of it. They are measured if the plan has a layer or its executor refuses early.
     pub fn time_left(&self) -> Option<Duration> {
-        let (deadline, now) = (self.deadline()?, self.now());
+        let (deadline, now) = (self.wanted_until()?, self.now());
         let until = |deadline: Instant| deadline.saturating_duration_since(now);
         let for_run = match self.merged_from() {
             Some(members) => members.iter().filter_map(Self::time_left).max(),
-            None => self.params().deadline.map(|run| {
-                // What later nodes need is only an estimate, so it never takes all the time.
-                until(run).saturating_sub(self.time_after()).max(until(run) / 4)
-            }),
+            None => self.shared_work().map_or(self.params().deadline, |it| it.wanted_until()).map(
+                |run| {
+                    // What later nodes need is only an estimate, so it never takes all the time.
+                    until(run).saturating_sub(self.time_after()).max(until(run) / 4)
+                },
+            ),
         };
         Some(until(deadline).min(for_run.unwrap_or(Duration::MAX)))
     }
@@ -84,7 +103,7 @@ impl Call {
         let Some(layered) = &self.claim.layered else { return run.has_ended() };
         let has_ended = match self.merged_from() {
             Some(members) => members.iter().all(Self::is_cancelled),
-            None => run.has_ended(),
+            None => self.shared_work().is_none() && run.has_ended(),
         };
         let own_deadline = layered.deadline.filter(|&own| Some(own) != run.params().deadline);
         has_ended
@@ -138,15 +157,51 @@ impl Call {
     }
 
     pub(crate) fn may_be_refused(&self) -> bool {
-        self.members().iter().all(|member| member.params().may_be_refused)
+        self.members().iter().all(|member| match member.shared_work() {
+            Some(work) => work.wanted_until().is_some(),
+            None => member.params().may_be_refused,
+        })
+    }
+
+    /// Its deadline. A shared call has none, but is of no use after the latest of its waiters'.
+    pub(crate) fn wanted_until(&self) -> Option<Instant> {
+        self.deadline().into_iter().chain(self.shared_work().and_then(|it| it.wanted_until())).min()
+    }
+
+    /// Tells those whom the call serves of something that has failed inside it without failing it.
+    pub(crate) fn note_failure(&self, error: &Error) {
+        for member in self.members() {
+            match member.shared_work() {
+                Some(work) => work.add_failure(error.clone()),
+                None => member.claim.run.note_failure(member.claim.node, error.clone()),
+            }
+        }
+    }
+
+    /// The shared calls whose results follow from this one's.
+    pub(crate) fn shared_work_around(&self) -> impl Iterator<Item = &Arc<SharedWork>> {
+        self.members()
+            .iter()
+            .flat_map(|it| it.shared_work().into_iter().chain(it.claim.run.shared_work()))
     }
 
     pub(crate) fn work_size(&self) -> WorkSize {
-        let has_context = self.members().iter().any(|member| !member.params().context.is_empty());
+        if let Some(size) = self.stated_size() {
+            return WorkSize { size, is_telling: true };
+        }
+        let has_context = self.members().iter().any(|member| !member.contexts().is_empty());
         WorkSize::of(self.variable_inputs(), has_context)
     }
 
     pub(crate) fn contexts(&self) -> &[Data] {
-        if self.merged_from().is_some() { &[] } else { &self.params().context }
+        if self.merged_from().is_some() || self.hides_context() {
+            &[]
+        } else {
+            &self.params().context
+        }
+    }
+
+    fn hides_context(&self) -> bool {
+        self.shared_work().is_some_and(|work| !work.has_context)
     }
 }

@@ -9,8 +9,9 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use super::{NodeActivity, Resources};
+use super::{EmitGate, NodeActivity, Resources, SharedWork};
 use crate::base::NodeId;
+use crate::limit::{Share, Tenant};
 use crate::observe::Probe;
 use crate::{CancellationToken, DType, Data, Error, Priority, Result, RunId, TensorMut};
 
@@ -19,6 +20,7 @@ pub(crate) struct RunParams {
     pub(crate) id: RunId,
     pub(crate) deadline: Option<Instant>,
     pub(crate) priority: Priority,
+    pub(crate) tenant: Option<Arc<Tenant>>,
     pub(crate) context: Vec<Data>,
     /// Where its tasks run, and whose clock its deadline is on.
     pub(crate) runtime: Handle,
@@ -28,6 +30,16 @@ pub(crate) struct RunParams {
     pub(crate) may_be_refused: bool,
     /// The size of its inputs, if its plan's calls are timed.
     pub(crate) size: usize,
+    /// Differs between the items of a map, which share their id.
+    pub(crate) jitter: u32,
+    /// `None` unless its caller, or that of a run around it, reads a channel.
+    pub(crate) emit_gate: Option<Arc<EmitGate>>,
+}
+
+impl RunParams {
+    pub(crate) fn share(&self) -> Share {
+        Share::of(self.tenant.as_ref())
+    }
 }
 
 /// Fires when the run fails. It is made on first use, so a run that never waits has none.
@@ -96,6 +108,12 @@ pub(crate) trait RunHandle: Any + Send + Sync {
 
     /// Fails the run for an error of `node`, unless it has ended for another reason.
     fn fail_at(&self, node: NodeId, error: Error);
+
+    /// Tells the caller of something that has failed inside `node` without failing it.
+    fn note_failure(&self, node: NodeId, error: Error);
+
+    /// The shared calls that it runs inside.
+    fn shared_work(&self) -> &[Arc<SharedWork>];
 
     fn alloc(
         &self,

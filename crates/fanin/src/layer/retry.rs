@@ -12,8 +12,8 @@ use crate::{Call, Error, Kernel, KernelInfo, Reply, async_trait};
 /// [`NodeBuilder::retry`](crate::graph::NodeBuilder::retry).
 ///
 /// The next attempt goes at once to a device that has not failed the call. If there is none it pauses
-/// first, unless the pause and the attempt would not fit in the deadline. The run gets the last
-/// attempt's error.
+/// first, unless the pause and the attempt would not fit in the deadline. A call that has
+/// [emitted](crate::Emitter) is not repeated. The run gets the last attempt's error.
 #[derive(Clone)]
 #[must_use]
 pub struct Retry {
@@ -31,7 +31,7 @@ impl Retry {
     }
 
     /// The first pause, which doubles up to `longest`: 10 ms and 1 s by default. Each is cut by up to
-    /// half, differently for each run, so that runs that failed together do not return together.
+    /// half, differently for each run and each item of a map, so that runs that failed together do not return together.
     pub fn backoff(self, first: Duration, longest: Duration) -> Self {
         Self { first_pause: first, longest_pause: longest, ..self }
     }
@@ -55,7 +55,7 @@ impl Retry {
         let half = doubled.min(self.longest_pause) / 2;
         // A hash, so that a test under paused time repeats exactly.
         let hasher = BuildHasherDefault::<DefaultHasher>::new();
-        let jitter = hasher.hash_one((call.run_id(), earlier_pauses)) as u8;
+        let jitter = hasher.hash_one((call.run_id(), call.params().jitter, earlier_pauses)) as u8;
         half + half / u32::from(u8::MAX) * u32::from(jitter)
     }
 }
@@ -88,7 +88,7 @@ impl Kernel for Retried {
                 Ok(reply) => return Ok(reply),
                 Err(cause) => Error::from(cause),
             };
-            if call.is_cancelled() || !(self.retry.is_safe)(&error) {
+            if call.is_cancelled() || call.has_emitted() || !(self.retry.is_safe)(&error) {
                 return Err(error.into());
             }
             call.avoid_last_device();

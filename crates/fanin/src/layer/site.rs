@@ -6,6 +6,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, poll_fn};
 use tokio::time::Instant;
 
+use crate::base::Weigher;
 use crate::device::{Choice, Replicas, SlotHolder};
 use crate::kernel::CallToken;
 use crate::{Call, Error, Kernel, KernelInfo, Port, Reply, Result};
@@ -17,8 +18,13 @@ pub struct Site(Arc<Inner>);
 struct Inner {
     node: Arc<str>,
     inputs: Vec<Option<SiteInput>>,
+    #[cfg_attr(not(feature = "cache"), expect(dead_code))]
+    outputs: Vec<Option<SiteOutput>>,
     replicas: Replicas,
 }
+
+/// The value that one of a kernel's outputs is in the graph.
+pub(crate) type SiteOutput = (Port, Weigher);
 
 /// The value that is wired to one of a kernel's inputs.
 #[derive(Clone, Debug)]
@@ -36,8 +42,13 @@ pub struct SiteInput {
 pub struct ReservedSlot(Choice);
 
 impl Site {
-    pub(crate) fn new(node: Arc<str>, inputs: Vec<Option<SiteInput>>, replicas: Replicas) -> Self {
-        Self(Arc::new(Inner { node, inputs, replicas }))
+    pub(crate) fn new(
+        node: Arc<str>,
+        inputs: Vec<Option<SiteInput>>,
+        outputs: Vec<Option<SiteOutput>>,
+        replicas: Replicas,
+    ) -> Self {
+        Self(Arc::new(Inner { node, inputs, outputs, replicas }))
     }
 
     /// The name of the node.
@@ -82,6 +93,25 @@ impl Site {
     /// it has a better choice.
     pub fn suits(&self, slot: &ReservedSlot, call: &Call) -> bool {
         self.0.replicas.suits(&slot.0, call)
+    }
+
+    /// One for each of the kernel's outputs. One that the graph does not use has nothing.
+    #[cfg(feature = "cache")]
+    pub(super) fn outputs(&self) -> &[Option<SiteOutput>] {
+        &self.0.outputs
+    }
+
+    /// The executor's budget, through a handle that counts for no device.
+    #[cfg(feature = "cache")]
+    pub(super) fn memory(&self) -> crate::MemoryBudget {
+        self.0
+            .replicas
+            .bindings()
+            .next()
+            .expect("a node with layers has a device")
+            .device
+            .budget
+            .another_handle()
     }
 
     pub(super) fn has_fallback(&self) -> bool {

@@ -1,3 +1,5 @@
+//! Limits on the time of one attempt, and of a whole node.
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -43,5 +45,38 @@ impl Kernel for Timed {
             Ok(Err(_)) | Err(_) => {}
         }
         Err(error!(AttemptTimedOut, "an attempt did not fit in {:?}", self.limit).into())
+    }
+}
+
+/// Gives a node up this long before its run's deadline.
+pub(super) struct GiveUp(pub(super) Duration);
+
+impl Layer for GiveUp {
+    fn wrap(&self, inner: Arc<dyn Kernel>, _: &Site) -> anyhow::Result<Arc<dyn Kernel>> {
+        Ok(Arc::new(GivingUp { inner, margin: self.0 }))
+    }
+}
+
+struct GivingUp {
+    inner: Arc<dyn Kernel>,
+    margin: Duration,
+}
+
+#[async_trait]
+impl Kernel for GivingUp {
+    fn info(&self) -> &KernelInfo {
+        self.inner.info()
+    }
+
+    async fn call(&self, call: Call) -> anyhow::Result<Reply> {
+        let Some(deadline) = call.deadline() else { return self.inner.call(call).await };
+        if let Some(end) = deadline.checked_sub(self.margin).filter(|&end| end > Instant::now()) {
+            match timeout_at(end, self.inner.call(call.with_deadline(end))).await {
+                Ok(reply) if reply.is_ok() || Instant::now() < end => return reply,
+                _ => {}
+            }
+        }
+        Err(error!(DeadlineExceeded, "it was given up {:?} before the run's deadline", self.margin)
+            .into())
     }
 }

@@ -2,19 +2,21 @@
 //!
 //! No waiter is stranded, because a newcomer who must wait and whoever releases a permit both change one word.
 //! If the newcomer's `HAS_WAITERS` comes first, the other sees it and serves the queue. Otherwise the newcomer sees
-//! the lower count, and serves the queue itself. A permit goes back to its plan's quota before it goes back to the
-//! word, so the same holds for room in a quota. `tests/loom` checks this.
+//! the lower count, and serves the queue itself. A permit goes back to its plan's quota and its tenant, and its bytes
+//! go back, before it goes back to the word, so the same holds for room in those. `tests/loom` checks this.
 
 use std::sync::Arc;
 use std::task::Waker;
 
 use smallvec::SmallVec;
 
+use super::fair_queue::Waiter;
+use super::quota::Usage;
 use super::sync::Mutex;
-use super::sync::atomic::AtomicUsize;
-use super::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use super::wait_queue::{WaitQueue, Waiter};
-use super::{Bounds, IfBusy, Priority, Quota, Status, Ticket};
+use super::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use super::sync::atomic::{AtomicU64, AtomicUsize};
+use super::wait_queue::WaitQueue;
+use super::{Bounds, IfBusy, Priority, Quota, Share, Status, Tenant, Ticket};
 
 // Both flags change only under the lock. The count is in the bits above them.
 const HAS_WAITERS: usize = 1;
@@ -28,7 +30,9 @@ type Woken = SmallVec<[Waker; 2]>;
 #[repr(align(128))]
 pub(crate) struct Limiter {
     word: AtomicUsize,
-    bounds: Bounds,
+    /// What the permits' runs are taken to hold.
+    bytes: AtomicU64,
+    pub(crate) bounds: Bounds,
     /// How many of the permits any plan may take. The others are for plans that have less than their guarantee.
     /// It changes under the lock, and a stale value only sends a newcomer through the queue or lets one more in.
     unreserved: AtomicUsize,
@@ -42,10 +46,38 @@ struct Inner {
     on_drained: Option<Box<dyn FnOnce() + Send>>,
 }
 
+/// Who asks for a permit.
+pub(crate) struct Applicant<'a> {
+    pub(crate) quota: &'a Arc<Quota>,
+    /// The tenant whose limits apply. A device has none, and only shares its turns out.
+    pub(crate) tenant: Option<&'a Arc<Tenant>>,
+    pub(crate) share: Share,
+    pub(crate) priority: Priority,
+    pub(crate) input_bytes: u64,
+}
+
 /// A permit, or a place in the queue for one. It must be given to [`Limiter::release`] exactly once.
 pub(crate) enum Permit {
-    Granted,
+    /// With the bytes that are counted for it.
+    Granted(u64),
     Queued(Arc<Ticket>),
+}
+
+impl Permit {
+    /// The bytes that are counted for it. `None` unless it is granted.
+    #[inline]
+    pub(crate) fn bytes(&self) -> Option<u64> {
+        match self {
+            Self::Granted(bytes) => Some(*bytes),
+            Self::Queued(ticket) => {
+                if let Status::Admitted(bytes) = ticket.status() {
+                    Some(bytes)
+                } else {
+                    None
+                }
+            }
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,64 +85,111 @@ pub(crate) enum Refusal {
     Closed,
     Busy,
     QueueFull,
+    TenantQueueFull,
 }
 
 impl Limiter {
     pub(crate) fn new(bounds: Bounds) -> Self {
         let (word, unreserved) = (AtomicUsize::new(0), AtomicUsize::new(bounds.running));
-        Self { word, bounds, unreserved, inner: Mutex::new(Inner::default()) }
+        let (bytes, inner) = (AtomicU64::new(0), Mutex::new(Inner::default()));
+        Self { word, bytes, bounds, unreserved, inner }
     }
 
     /// Takes a permit if one is free for any plan, and nobody waits.
     #[inline]
-    pub(crate) fn try_acquire(&self, quota: &Quota) -> Option<Permit> {
+    pub(crate) fn try_acquire(&self, applicant: &Applicant<'_>) -> Option<Permit> {
+        let (quota, tenant) = (applicant.quota, applicant.tenant.map(|tenant| &**tenant));
         let limit = self.unreserved.load(Relaxed);
         let one_more = |word: usize| {
             (word & (HAS_WAITERS | CLOSED) == 0 && word / ONE < limit).then_some(word + ONE)
         };
-        self.word.fetch_update(AcqRel, Acquire, one_more).ok()?;
-        if quota.try_acquire() {
-            return Some(Permit::Granted);
+        let before = self.word.fetch_update(AcqRel, Acquire, one_more).ok()? / ONE;
+        let counts_only_runs = tenant.is_none() && quota.bytes().load(Acquire) == 0;
+        if (counts_only_runs || self.usage(before, 0).has_room(quota, tenant))
+            && quota.try_acquire(tenant)
+        {
+            return Some(Permit::Granted(self.charge_expected(quota, applicant.input_bytes)));
         }
         self.count_out();
         None
     }
 
     /// Takes a permit whatever the bounds.
-    pub(crate) fn force_acquire(&self, quota: &Quota) -> Result<Permit, Refusal> {
+    pub(crate) fn force_acquire(&self, applicant: &Applicant<'_>) -> Result<Permit, Refusal> {
         let one_more = |word: usize| (word & CLOSED == 0).then_some(word + ONE);
         self.word.fetch_update(AcqRel, Acquire, one_more).map_err(|_| Refusal::Closed)?;
-        quota.force_acquire();
-        Ok(Permit::Granted)
+        applicant.quota.force_acquire(applicant.tenant.map(|tenant| &**tenant));
+        Ok(Permit::Granted(self.charge_expected(applicant.quota, applicant.input_bytes)))
     }
 
-    /// Joins the queue. The ticket may be admitted already.
+    /// Joins the queue. The ticket may be admitted already. `own_bytes` are those that only the waiter keeps alive.
     #[cold]
     pub(crate) fn enqueue(
         &self,
-        quota: &Arc<Quota>,
-        priority: Priority,
+        applicant: &Applicant<'_>,
         if_busy: IfBusy,
+        own_bytes: u64,
         on_grant: Option<OnGrant>,
     ) -> Result<Arc<Ticket>, Refusal> {
+        let places = if if_busy == IfBusy::Queue { self.places_for(own_bytes) } else { 0 };
         self.locked(|inner, woken| {
             if self.is_closed() {
                 return Err(Refusal::Closed);
             }
-            let ticket = inner.queue.issue(priority);
-            let is_bounded = if_busy == IfBusy::Queue;
-            inner.queue.push(quota, Waiter { ticket: ticket.clone(), is_bounded, on_grant });
+            let (ticket, input_bytes) = (inner.queue.issue(applicant), applicant.input_bytes);
+            inner
+                .queue
+                .push(applicant, Waiter { ticket: ticket.clone(), places, input_bytes, on_grant });
             self.word.fetch_or(HAS_WAITERS, AcqRel);
             self.serve(inner, woken);
 
-            if if_busy == IfBusy::Refuse && inner.queue.remove(quota, &ticket).is_some() {
-                return Err(Refusal::Busy);
+            let is_over = |tenant: &Arc<Tenant>| tenant.queued.load(Relaxed) > tenant.bounds.queued;
+            let refusal = match if_busy {
+                IfBusy::Refuse => Some(Refusal::Busy),
+                _ => applicant.tenant.is_some_and(is_over).then_some(Refusal::TenantQueueFull),
+            };
+            if let Some(refusal) = refusal
+                && inner.queue.remove(applicant.quota, &ticket).is_some()
+            {
+                return Err(refusal);
             }
-            if let Some(displaced) = inner.queue.displace(quota, self.bounds.queued) {
+            while places > 0
+                && let Some(displaced) = inner.queue.displace(applicant, self.bounds.queued)
+            {
                 woken.extend(displaced.ticket.decide(Status::Displaced));
             }
             if ticket.status() == Status::Displaced { Err(Refusal::QueueFull) } else { Ok(ticket) }
         })
+    }
+
+    /// Large inputs take several places, so that a full queue holds no more bytes than running runs may.
+    fn places_for(&self, bytes: u64) -> usize {
+        let all = self.bounds.queued.clamp(1, u32::MAX as usize) as u64;
+        bytes.div_ceil((self.bounds.bytes / all).max(1)).clamp(1, all) as usize
+    }
+
+    /// Counts `bytes` more for a run that has a permit. They must be refunded before that is released.
+    #[inline]
+    pub(crate) fn charge(&self, quota: &Quota, bytes: u64) {
+        if bytes > 0 {
+            self.bytes.fetch_add(bytes, AcqRel);
+            quota.bytes().fetch_add(bytes, AcqRel);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn refund(&self, quota: &Quota, bytes: u64) {
+        if bytes > 0 {
+            self.bytes.fetch_sub(bytes, Release);
+            quota.bytes().fetch_sub(bytes, Release);
+        }
+    }
+
+    #[inline]
+    fn charge_expected(&self, quota: &Quota, input_bytes: u64) -> u64 {
+        let bytes = quota.footprints.as_ref().map_or(0, |it| it.expected(input_bytes));
+        self.charge(quota, bytes);
+        bytes
     }
 
     /// Gives up the ticket's place if it still has one.
@@ -126,15 +205,15 @@ impl Limiter {
 
     /// Gives the permit back, or leaves the queue.
     #[inline]
-    pub(crate) fn release(&self, quota: &Quota, permit: Permit) {
-        if let Permit::Queued(ticket) = permit {
-            self.withdraw(quota, &ticket);
-            if ticket.status() != Status::Admitted {
-                return;
-            }
+    pub(crate) fn release(&self, quota: &Quota, tenant: Option<&Tenant>, permit: Permit) {
+        if let Permit::Queued(ticket) = &permit {
+            self.withdraw(quota, ticket);
         }
-        quota.release();
-        self.count_out();
+        if let Some(bytes) = permit.bytes() {
+            self.refund(quota, bytes);
+            quota.release(tenant);
+            self.count_out();
+        }
     }
 
     /// Notes that `change` more plans share the limiter. Up to half of the permits are reserved, so that each plan
@@ -170,6 +249,15 @@ impl Limiter {
         self.word.load(Acquire) / ONE
     }
 
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes.load(Acquire)
+    }
+
+    fn usage(&self, running: usize, guarantee: usize) -> Usage<'_> {
+        let unreserved = self.unreserved.load(Relaxed);
+        Usage { running, bytes: &self.bytes, bounds: self.bounds, unreserved, guarantee }
+    }
+
     #[inline]
     fn count_out(&self) {
         if self.word.fetch_sub(ONE, AcqRel) & (HAS_WAITERS | CLOSED) != 0 {
@@ -179,15 +267,18 @@ impl Limiter {
 
     /// While there are waiters, only this and `force_acquire` raise the count.
     fn serve(&self, inner: &mut Inner, woken: &mut Woken) {
-        while self.running() < self.bounds.running {
-            let is_reserved = self.running() >= self.unreserved.load(Relaxed);
-            let most = if is_reserved { self.guarantee(inner.plans) } else { usize::MAX };
-            let Some(Waiter { ticket, on_grant, .. }) = inner.queue.pop(most) else { return };
+        while !inner.queue.is_empty()
+            && let Some(running) =
+                Some(self.running()).filter(|&running| running < self.bounds.running)
+        {
+            let usage = self.usage(running, self.guarantee(inner.plans));
+            let next = inner.queue.pop(&usage, |quota, inputs| self.charge_expected(quota, inputs));
+            let Some((Waiter { ticket, on_grant, .. }, bytes)) = next else { return };
             self.word.fetch_add(ONE, AcqRel);
             if let Some(on_grant) = on_grant {
                 on_grant();
             }
-            woken.extend(ticket.decide(Status::Admitted));
+            woken.extend(ticket.decide(Status::Admitted(bytes)));
         }
     }
 

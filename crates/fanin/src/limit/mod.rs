@@ -1,9 +1,14 @@
 //! Who runs now, who waits, and who is refused. Admission and devices share one mechanism.
 
 mod deadlock;
+mod fair_queue;
+mod footprints;
 mod limiter;
 mod limits;
 mod options;
+mod quota;
+mod tenant;
+mod tenants;
 mod ticket;
 mod wait_queue;
 
@@ -15,8 +20,12 @@ mod sync {
 }
 
 pub(crate) use deadlock::{Hold, NestedWait, Resource};
-pub(crate) use limiter::{Limiter, OnGrant, Permit, Refusal};
+pub(crate) use footprints::Footprints;
+pub(crate) use limiter::{Applicant, Limiter, OnGrant, Permit, Refusal};
 pub use limits::Limits;
 pub use options::{IfBusy, Priority};
+pub(crate) use quota::{Bounds, Quota};
+pub(crate) use tenant::{Share, Tenant};
+pub use tenants::TenantLimits;
+pub(crate) use tenants::Tenants;
 pub(crate) use ticket::{Status, Ticket};
-pub(crate) use wait_queue::{Bounds, Quota};

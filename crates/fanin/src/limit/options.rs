@@ -2,7 +2,7 @@
 
 /// Which run goes first, at admission and before each device.
 ///
-/// Runs of one plan and level go in order of arrival. A level that has been passed over 16 times goes
+/// Runs of one plan, level and tenant go in order of arrival. A level that has been passed over 16 times goes
 /// next, so none waits for ever. Work that has started is never interrupted for a higher level.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
@@ -21,7 +21,7 @@ pub enum Priority {
 #[non_exhaustive]
 pub enum IfBusy {
     /// Waits in the queue. It fails with [`Overloaded`](crate::ErrorKind::Overloaded) if the queue
-    /// is full, or if a run of higher priority or of a less busy plan needs its place.
+    /// is full, or if a run of higher priority or of a less busy plan or tenant needs its place.
     #[default]
     Queue,
     /// Fails at once with [`Overloaded`](crate::ErrorKind::Overloaded).

@@ -7,6 +7,8 @@ use super::sync::Mutex;
 pub(crate) struct Ticket {
     pub(super) number: u64,
     pub(super) priority: Priority,
+    /// The id of the tenant whose turns it takes.
+    pub(super) tenant: u64,
     /// The status changes once, and only under the queue's lock.
     state: Mutex<(Status, Option<Waker>)>,
 }
@@ -14,19 +16,24 @@ pub(crate) struct Ticket {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Status {
     Waiting,
-    Admitted,
+    /// With the bytes that are counted for it.
+    Admitted(u64),
     /// The queue was full, and somebody else had the better claim.
     Displaced,
     Withdrawn,
 }
 
 impl Ticket {
-    pub(super) fn new(number: u64, priority: Priority) -> Self {
-        Self { number, priority, state: Mutex::new((Status::Waiting, None)) }
+    pub(super) fn new(number: u64, priority: Priority, tenant: u64) -> Self {
+        Self { number, priority, tenant, state: Mutex::new((Status::Waiting, None)) }
     }
 
     pub(crate) fn status(&self) -> Status {
         self.state.lock().0
+    }
+
+    pub(crate) fn is_admitted(&self) -> bool {
+        matches!(self.status(), Status::Admitted(_))
     }
 
     /// Resolves to any status but `Waiting`.

@@ -1,6 +1,7 @@
 //! Which series each number of a snapshot belongs to.
 
 use super::{Histogram, Metrics};
+use crate::observe::Counter;
 use crate::observe::series::*;
 
 pub(super) type Labels<'a> = &'a [(&'static str, &'a str)];
@@ -26,8 +27,11 @@ impl Metrics {
                 visit(&WAITING, &labels, Figure::Histogram(&node.waiting));
                 visit(&COMPUTING, &labels, Figure::Histogram(&node.computing));
                 visit(&BATCH_SIZE, &labels, Figure::Histogram(&node.batch_size));
-                visit(&FAILURES, &labels, Figure::Number(node.failures));
-                visit(&FAILED_BATCHES, &labels, Figure::Number(node.failed_batches));
+                for counter in Counter::ALL {
+                    if counter.is_always_reported() || node.count(counter) > 0 {
+                        visit(counter.series(), &labels, Figure::Number(node.count(counter)));
+                    }
+                }
             }
         }
     }
@@ -37,6 +41,11 @@ impl Metrics {
         for plan in &self.plans {
             visit(&RUNNING, &[("plan", &plan.name)], plan.running as u64);
             visit(&QUEUED, &[("plan", &plan.name)], plan.queued as u64);
+        }
+        for tenant in &self.tenants {
+            let labels = [("tenant", tenant.name.as_deref().unwrap_or_default())];
+            visit(&TENANT_RUNNING, &labels, tenant.running as u64);
+            visit(&TENANT_QUEUED, &labels, tenant.queued as u64);
         }
         for device in &self.devices {
             let labels = [("device", &*device.name)];
@@ -53,6 +62,7 @@ impl Metrics {
             visit(&DEPTH, &[("queue", &queue.name)], queue.len as u64);
             visit(&CAPACITY, &[("queue", &queue.name)], queue.capacity as u64);
         }
+        visit(&ADMITTED_BYTES, &[], self.gauges.admitted_bytes);
         visit(&BUDGET, &[], self.gauges.memory_limit);
         visit(&BUDGET_USED, &[], self.gauges.memory_used);
         let buffers = self.gauges.buffers;

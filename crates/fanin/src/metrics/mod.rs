@@ -18,6 +18,9 @@ use crate::{DeviceStatus, Executor, Gauges};
 pub struct Metrics {
     /// By name. Empty unless the executor [measures](crate::ExecutorBuilder::measure).
     pub plans: Vec<PlanMetrics>,
+    /// Each tenant that the executor has [limits](crate::ExecutorBuilder::tenant) for, by name, and then all others
+    /// together. Empty if it has none.
+    pub tenants: Vec<TenantMetrics>,
     /// The devices that were added.
     pub devices: Vec<DeviceStatus>,
     /// Those given to [`Metrics::with_queues`].
@@ -39,12 +42,49 @@ pub struct QueueMetrics {
     pub capacity: usize,
 }
 
+/// The runs of one tenant, or of all that have no limits of their own.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct TenantMetrics {
+    /// `None` for the others, whose names may be too many for a series each.
+    pub name: Option<String>,
+    /// Admitted runs whose work has not ended.
+    pub running: usize,
+    /// Runs that wait for admission.
+    pub queued: usize,
+}
+
 impl Executor {
     /// A snapshot of [`Executor::gauges`] and [`Executor::devices`], and of every plan if the executor
     /// [measures](crate::ExecutorBuilder::measure).
     pub fn metrics(&self) -> Metrics {
         let (plans, devices, gauges) = (self.plan_metrics(), self.devices(), self.gauges());
-        Metrics { plans, devices, queues: Vec::new(), gauges, label: None }
+        Metrics {
+            plans,
+            tenants: self.tenant_metrics(),
+            devices,
+            queues: Vec::new(),
+            gauges,
+            label: None,
+        }
+    }
+
+    fn tenant_metrics(&self) -> Vec<TenantMetrics> {
+        let names: Vec<_> = self.0.tenants.named.keys().collect();
+        if names.is_empty() {
+            return Vec::new();
+        }
+        let named = names
+            .iter()
+            .map(|name| TenantMetrics { name: Some(name.to_string()), ..Default::default() });
+        let mut tenants: Vec<_> = named.chain([TenantMetrics::default()]).collect();
+        for run in self.0.runs().iter().filter(|run| run.has_permit()) {
+            let own = run.params.tenant.as_ref().and_then(|it| names.binary_search(&&it.name).ok());
+            let tenant = &mut tenants[own.unwrap_or(names.len())];
+            tenant.running += usize::from(!run.is_queued());
+            tenant.queued += usize::from(run.is_queued() && !run.has_failed());
+        }
+        tenants
     }
 }
 

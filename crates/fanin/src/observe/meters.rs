@@ -1,7 +1,7 @@
 //! What runs count into. A meter is found by name, so all versions of a plan share it.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::facade::Facade;
 use super::histogram::Counts;
 use super::sharded::Sharded;
-use super::{Histogram, series};
+use super::{Counter, Histogram, series};
 use crate::ErrorKind;
 
 /// All plans whose first graph has one name, for as long as one of them exists.
@@ -50,6 +50,34 @@ pub struct NodeMetrics {
     pub failures: u64,
     /// Calls that several runs shared, and that failed. The halves of one count again if they fail too.
     pub failed_batches: u64,
+    /// Failures that did not fail their run, as the node is [optional](crate::graph::NodeBuilder::optional) or in a
+    /// [race](crate::GraphBuilder::first_ok).
+    pub tolerated_failures: u64,
+    /// Second attempts that its [hedge](crate::Hedge) has started.
+    pub hedges: u64,
+    /// Calls that got a result from its cache, or shared a call in flight.
+    pub cache_hits: u64,
+    /// Calls that passed its cache and went to the kernel.
+    pub cache_misses: u64,
+    /// Items that it has [emitted](crate::Emitter) to callers.
+    pub emitted_items: u64,
+    /// Items that it was given, if it is a [map](crate::GraphBuilder::map).
+    pub mapped_items: u64,
+}
+
+impl NodeMetrics {
+    pub(crate) fn count(&self, counter: Counter) -> u64 {
+        match counter {
+            Counter::Failure => self.failures,
+            Counter::FailedBatch => self.failed_batches,
+            Counter::ToleratedFailure => self.tolerated_failures,
+            Counter::Hedge => self.hedges,
+            Counter::CacheHit => self.cache_hits,
+            Counter::CacheMiss => self.cache_misses,
+            Counter::Emitted => self.emitted_items,
+            Counter::Mapped => self.mapped_items,
+        }
+    }
 }
 
 /// The meters of those plans that exist.
@@ -84,8 +112,7 @@ struct Calls {
     computing: Counts,
     /// Only of calls that several runs shared. The rest follows from `computing`.
     batches: Counts,
-    failures: u64,
-    failed_batches: u64,
+    counts: [u64; Counter::ALL.len()],
 }
 
 pub(super) struct NodeMeter {
@@ -93,8 +120,9 @@ pub(super) struct NodeMeter {
     waiting: Facade,
     computing: Facade,
     batch_size: Facade,
-    failures: Facade,
-    failed_batches: Facade,
+    counters: [OnceLock<Facade>; Counter::ALL.len()],
+    /// The names of its plan and of the node.
+    labels: [Arc<str>; 2],
 }
 
 impl Registry {
@@ -127,6 +155,10 @@ fn find<T>(
 
 fn outcome_facade(plan: &str, error: Option<ErrorKind>) -> Facade {
     Facade::new(&series::RUNS, &[("plan", plan), ("outcome", &series::outcome(error))])
+}
+
+fn node_facade(series: &series::Series, [plan, node]: &[Arc<str>; 2]) -> Facade {
+    Facade::new(series, &[("plan", plan), ("node", node)])
 }
 
 impl PlanMeter {
@@ -194,15 +226,19 @@ impl PlanMeter {
 }
 
 impl NodeMeter {
-    fn new(plan: &str, node: &str) -> Self {
-        let facade = |series| Facade::new(series, &[("plan", plan), ("node", node)]);
+    fn new(plan: &Arc<str>, node: &Arc<str>) -> Self {
+        let labels = [plan.clone(), node.clone()];
+        let counter = |counter: Counter| match counter.is_always_reported() {
+            true => node_facade(counter.series(), &labels).into(),
+            false => OnceLock::new(),
+        };
         Self {
             calls: Sharded::default(),
-            waiting: facade(&series::WAITING),
-            computing: facade(&series::COMPUTING),
-            batch_size: facade(&series::BATCH_SIZE),
-            failures: facade(&series::FAILURES),
-            failed_batches: facade(&series::FAILED_BATCHES),
+            waiting: node_facade(&series::WAITING, &labels),
+            computing: node_facade(&series::COMPUTING, &labels),
+            batch_size: node_facade(&series::BATCH_SIZE, &labels),
+            counters: Counter::ALL.map(counter),
+            labels,
         }
     }
 
@@ -223,14 +259,10 @@ impl NodeMeter {
         self.batch_size.record(members as f64);
     }
 
-    pub(super) fn count_failure(&self) {
-        self.calls.local().failures += 1;
-        self.failures.record(1.0);
-    }
-
-    pub(super) fn count_failed_batch(&self) {
-        self.calls.local().failed_batches += 1;
-        self.failed_batches.record(1.0);
+    pub(super) fn count(&self, counter: Counter, count: u64) {
+        self.calls.local().counts[counter as usize] += count;
+        let facade = || node_facade(counter.series(), &self.labels);
+        self.counters[counter as usize].get_or_init(facade).record(count as f64);
     }
 
     fn read(&self, name: &str) -> NodeMetrics {
@@ -239,17 +271,23 @@ impl NodeMeter {
             sum.waiting.add(&shard.waiting);
             sum.computing.add(&shard.computing);
             sum.batches.add(&shard.batches);
-            sum.failures += shard.failures;
-            sum.failed_batches += shard.failed_batches;
+            sum.counts.iter_mut().zip(shard.counts).for_each(|(sum, count)| *sum += count);
         }
         sum.batches.record(1, sum.computing.count() - sum.batches.count());
+        let count = |counter: Counter| sum.counts[counter as usize];
         NodeMetrics {
             name: name.into(),
             waiting: Histogram::of_times(sum.waiting),
             computing: Histogram::of_times(sum.computing),
             batch_size: Histogram::of_sizes(sum.batches),
-            failures: sum.failures,
-            failed_batches: sum.failed_batches,
+            failures: count(Counter::Failure),
+            failed_batches: count(Counter::FailedBatch),
+            tolerated_failures: count(Counter::ToleratedFailure),
+            hedges: count(Counter::Hedge),
+            cache_hits: count(Counter::CacheHit),
+            cache_misses: count(Counter::CacheMiss),
+            emitted_items: count(Counter::Emitted),
+            mapped_items: count(Counter::Mapped),
         }
     }
 }

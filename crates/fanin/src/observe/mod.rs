@@ -1,5 +1,6 @@
 //! What runs report about themselves: events for traces, and figures for metrics.
 
+mod counter;
 mod facade;
 mod histogram;
 mod meters;
@@ -9,6 +10,7 @@ mod sharded;
 mod span;
 pub mod trace;
 
+pub(crate) use counter::Counter;
 #[cfg(feature = "metrics")]
 pub(crate) use facade::Facade;
 pub use histogram::Histogram;

@@ -11,9 +11,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::Registry;
 use super::meters::{Meters, NodeMeter};
 use super::trace::{Event, Phase, Trace};
+use super::{Counter, Registry};
 use crate::base::{Clock, NodeId};
 use crate::{ErrorKind, RunId};
 
@@ -51,6 +51,7 @@ pub(crate) struct Probe {
     plan: Arc<PlanObserver>,
     pub(crate) traces: Vec<Trace>,
     run_id: RunId,
+    tenant: Option<Arc<str>>,
     /// Unlike its id, no other traced run has it.
     serial: u64,
     pub(super) clock: Clock,
@@ -80,12 +81,15 @@ pub(crate) enum NodeOutcome {
     Replied,
     Skipped,
     Failed(ErrorKind),
+    /// It has failed, and its run goes on.
+    Tolerated(ErrorKind),
 }
 
 impl Probe {
     pub(crate) fn start(
         plan: &Arc<PlanObserver>,
         run_id: RunId,
+        tenant: Option<&Arc<str>>,
         given: Vec<Trace>,
         clock: Clock,
     ) -> Arc<Self> {
@@ -99,6 +103,7 @@ impl Probe {
         Arc::new(Self {
             plan: plan.clone(),
             serial: if traces.is_empty() { 0 } else { SERIALS.fetch_add(1, Relaxed) },
+            tenant: tenant.filter(|_| !traces.is_empty()).cloned(),
             traces,
             run_id,
             started: clock.now(),
@@ -162,13 +167,15 @@ impl Probe {
         parents: impl FnOnce() -> Vec<NodeId>,
     ) {
         let mut error = None;
-        if let NodeOutcome::Failed(kind) = outcome {
+        if let NodeOutcome::Failed(kind) | NodeOutcome::Tolerated(kind) = outcome {
             error = Some(kind);
             if let Some(wait) = self.end_wait(node).filter(|wait| wait.is_first) {
                 self.record_wait(node, wait, self.clock.now(), None);
             }
-            if let Some(meter) = self.meter(node).filter(|_| kind != ErrorKind::Cancelled) {
-                meter.count_failure();
+            match outcome {
+                NodeOutcome::Tolerated(_) => self.count(node, Counter::ToleratedFailure, 1),
+                _ if kind == ErrorKind::Cancelled => {}
+                _ => self.count(node, Counter::Failure, 1),
             }
         }
         self.record(Phase::Node, Some(node), start, |event| {
@@ -186,9 +193,14 @@ impl Probe {
         self.end_wait(node);
     }
 
-    pub(crate) fn batch_failed(&self, node: NodeId) {
+    pub(crate) fn count(&self, node: NodeId, counter: Counter, count: u64) {
         if let Some(meter) = self.meter(node) {
-            meter.count_failed_batch();
+            meter.count(counter, count);
+        }
+        if let Some(mark) = counter.mark().filter(|_| !self.traces.is_empty()) {
+            self.record(Phase::Mark, Some(node), self.clock.now(), |event| {
+                event.name = mark.into()
+            });
         }
     }
 
@@ -259,6 +271,7 @@ impl Probe {
             name: node.clone().unwrap_or_else(|| self.plan.graph.clone()),
             graph: self.plan.graph.clone(),
             run_id: self.run_id,
+            tenant: self.tenant.clone(),
             node,
             place: None,
             start,

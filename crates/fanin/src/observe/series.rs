@@ -32,6 +32,15 @@ series! {
     BATCH_SIZE: Sizes "node_batch_size", "How many runs shared a call.";
     FAILURES: Counter "node_failures_total", "Runs that failed at a node.";
     FAILED_BATCHES: Counter "node_failed_batches_total", "Calls that several runs shared, and that failed.";
+    TOLERATED_FAILURES: Counter "node_tolerated_failures_total", "Failures of a node that is optional or in a race.";
+    HEDGES: Counter "node_hedges_total", "Second attempts that were started because the first was slow.";
+    CACHE_HITS: Counter "node_cache_hits_total", "Calls that got a cached result, or shared a call in flight.";
+    CACHE_MISSES: Counter "node_cache_misses_total", "Calls that passed a cache and went to the kernel.";
+    EMITTED: Counter "node_emitted_items_total", "Items that a node has sent to callers.";
+    MAPPED: Counter "node_mapped_items_total", "Items that a map was given.";
+    ADMITTED_BYTES: Gauge "admitted_bytes", "What admitted runs are taken to hold.";
+    TENANT_RUNNING: Gauge "tenant_runs_running", "A tenant's admitted runs whose work has not ended.";
+    TENANT_QUEUED: Gauge "tenant_runs_queued", "A tenant's runs that wait for admission.";
     RUNNING: Gauge "runs_running", "Admitted runs whose work has not ended.";
     QUEUED: Gauge "runs_queued", "Runs that wait for admission.";
     OUTSTANDING: Gauge "device_outstanding_calls", "Calls that wait for a device or are in it.";

@@ -30,14 +30,22 @@ impl Figure {
             origins.insert(port.name(), figure.add_port(port));
         }
         let total = outline.nodes.iter().filter_map(|node| node.time).sum();
+        let mut emitters = HashMap::<_, Vec<_>>::new();
         for node in &outline.nodes {
             let to = figure.add_node(node, total);
+            node.emits.iter().for_each(|channel| emitters.entry(&**channel).or_default().push(to));
             let waited = node.after.iter().chain(node.conditions.iter().map(|(value, _)| value));
             let edges = waited.map(|it| (it, false)).chain(node.inputs.iter().map(|it| (it, true)));
             figure
                 .arrows
                 .extend(edges.filter_map(|(it, flows)| Some(((*origins.get(&**it)?, to), flows))));
             origins.extend(node.outputs.iter().map(|port| (port.name(), to)));
+        }
+        for channel in &outline.channels {
+            let to = figure.add_port(channel);
+            figure.arrows.extend(
+                emitters.get(channel.name()).into_iter().flatten().map(|&from| ((from, to), true)),
+            );
         }
         for (port, value) in outline.outputs.iter().zip(&outline.returned) {
             let to = figure.add_port(port);
@@ -62,6 +70,7 @@ impl Figure {
             format!("{} {value}", if *is { "when" } else { "unless" })
         };
         lines.extend(node.conditions.iter().map(condition));
+        lines.extend(node.notes.iter().cloned());
         lines.extend(node.outputs.iter().map(
             |port| match port.name().get(node.name.len() + 1..) {
                 Some(own) => format!("{own}: {}", describe(port.ty())),

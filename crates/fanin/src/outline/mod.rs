@@ -17,7 +17,7 @@ use self::figure::Figure;
 use crate::base::ValueId;
 use crate::graph::{Node, NodeOutputs, Origin};
 use crate::trace::Trace;
-use crate::{Graph, Plan, Port, Program};
+use crate::{Graph, Plan, Port, Program, Type};
 
 /// From [`Graph::outline`], or with the types that kernels declare from [`Plan::outline`].
 #[derive(Clone, Debug)]
@@ -27,6 +27,8 @@ pub struct Outline {
     pub name: String,
     /// Its inputs.
     pub inputs: Vec<Port>,
+    /// Its channels.
+    pub channels: Vec<Port>,
     /// Its constants.
     pub constants: Vec<Port>,
     /// Its nodes, parents first.
@@ -45,14 +47,20 @@ pub struct NodeOutline {
     pub name: String,
     /// What it does.
     pub program: Program,
+    /// For a [map](crate::GraphBuilder::map), what it runs for each item.
+    pub body: Option<Outline>,
     /// Where it is placed, fallbacks last.
     pub devices: Vec<String>,
     /// The values that it reads.
     pub inputs: Vec<String>,
+    /// The channels that it emits to.
+    pub emits: Vec<String>,
     /// The values that it only waits for.
     pub after: Vec<String>,
     /// It runs only if each of these values is as given.
     pub conditions: Vec<(String, bool)>,
+    /// Its options that pictures show, in words, such as `optional` and `cached`.
+    pub notes: Vec<String>,
     /// The values that it gives.
     pub outputs: Vec<Port>,
     /// A measured time, for pictures to show.
@@ -85,14 +93,26 @@ impl Outline {
                 NodeOutputs::Done(value) => std::slice::from_ref(value),
                 outputs => outputs.values(),
             };
+            let wired = node.inputs.iter().map(|input| input.value);
+            let (emits, inputs): (Vec<_>, _) =
+                wired.partition(|&value| matches!(ports[value].ty, Type::Channel(_)));
+            let notes = node.layers.iter().flat_map(|layers| layers.notes());
             NodeOutline {
                 name: node.name.to_string(),
                 program: node.program.clone(),
+                body: node.body.as_ref().map(Graph::outline),
                 devices: devices
                     .chain(node.fallbacks.iter().map(|it| &**it))
                     .map(Into::into)
                     .collect(),
-                inputs: node.inputs.iter().map(|input| name(input.value)).collect(),
+                inputs: inputs.into_iter().map(name).collect(),
+                emits: emits.into_iter().map(name).collect(),
+                notes: node
+                    .is_optional
+                    .then(|| "optional".into())
+                    .into_iter()
+                    .chain(notes)
+                    .collect(),
                 after: node.after.iter().copied().map(name).collect(),
                 conditions: node.conditions.iter().map(|&(value, is)| (name(value), is)).collect(),
                 outputs: outputs.iter().map(|&value| ports[value].clone()).collect(),
@@ -104,6 +124,7 @@ impl Outline {
         Self {
             name: graph.name().into(),
             inputs: graph.inputs().cloned().collect(),
+            channels: graph.channels().cloned().collect(),
             constants: constants.map(|value| value.port.clone()).collect(),
             nodes: graph.nodes().iter().map(node).collect(),
             outputs: outputs.map(|(name, id)| ports[id].named(name.into())).collect(),

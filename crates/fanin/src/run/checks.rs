@@ -2,15 +2,14 @@
 
 use super::RunState;
 use crate::base::{Checker, InputList, NodeId, error};
-use crate::compile::NodeKernel;
+use crate::compile::{NodeKernel, Verdict};
 use crate::{Reply, Result, Signature};
 
-/// Turns what has arrived into the kernel's inputs. Returns `false` if the node is skipped.
-pub(super) fn check_guard(run: &RunState, node: NodeId, inputs: &mut InputList) -> Result<bool> {
+/// Turns what has arrived into the kernel's inputs, unless the node is skipped.
+pub(super) fn check_guard(run: &RunState, node: NodeId, arrived: InputList) -> Result<Verdict> {
     let (wiring, ports) = (&run.plan.compiled.wiring[node], &run.plan.compiled.ports);
-    let Some(guard) = &wiring.guard else { return Ok(true) };
-    let present = guard.check(std::mem::take(inputs), &wiring.inputs, ports)?;
-    Ok(present.map(|present| *inputs = present).is_some())
+    let Some(guard) = &wiring.guard else { return Ok(Verdict::Run(arrived)) };
+    guard.check(arrived, &wiring.inputs, ports)
 }
 
 /// Leaves the inputs' named dimensions in `checker`, for the reply to agree with.

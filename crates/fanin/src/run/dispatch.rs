@@ -2,12 +2,12 @@
 //!
 //! Its future is large, so it is in a box that the node's task keeps from run to run.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, Either, select};
 use tokio::time::Instant;
 use tokio_util::sync::ReusableBoxFuture;
 
@@ -58,7 +58,24 @@ pub(super) async fn dispatch(
             replicas.call(call, &state.nodes[node].slot).await
         }
         Target::Layered(outermost) => outermost.call(call.into_layered()).await,
-        Target::Merge => unreachable!("a merge makes no call"),
+        Target::Merge | Target::Race => unreachable!("a merge makes no call"),
+    }
+}
+
+/// As [`dispatch`], for a node in a race. Its call is cancelled once the race is over.
+pub(super) async fn dispatch_in_race(
+    run: Arc<RunState>,
+    mut call: Call,
+    place: Option<Place>,
+    start: Option<Instant>,
+) -> anyhow::Result<Reply> {
+    let (node, token) = (call.node_id(), call.own_token());
+    match select(pin!(run.unwanted(node)), pin!(dispatch(run.clone(), call, place, start))).await {
+        Either::Left(_) => {
+            token.cancel();
+            Err(Error::cancelled().into())
+        }
+        Either::Right((reply, _)) => reply,
     }
 }
 

@@ -85,7 +85,7 @@ impl ExecutionState {
         sender
     }
 
-    /// Drops the inputs that a failed run left with nodes that never started.
+    /// Drops the inputs that a failed run or a race left with nodes that never started.
     pub(super) fn clear_mailboxes(&self) {
         self.nodes.iter().for_each(|node| drop(node.mailbox.collect(None)));
     }

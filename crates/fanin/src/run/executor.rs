@@ -11,7 +11,7 @@ use super::{Closed, PlanVersion, RunState};
 use crate::compile::Options;
 use crate::device::AttachedDevice;
 use crate::kernel::Resources;
-use crate::limit::Limiter;
+use crate::limit::{Limiter, Tenants};
 use crate::observe::Registry;
 use crate::trace::Periods;
 use crate::{Error, ErrorKind, Limits, Result};
@@ -19,6 +19,7 @@ use crate::{Error, ErrorKind, Limits, Result};
 pub(crate) struct ExecutorShared {
     pub(crate) admission: Limiter,
     pub(crate) limits: Limits,
+    pub(crate) tenants: Tenants,
     pub(crate) devices: Vec<Arc<AttachedDevice>>,
     pub(crate) resources: Resources,
     pub(crate) buffers: BufferPool,

@@ -1,6 +1,7 @@
 //! The caller's end of a run.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll, ready};
@@ -12,6 +13,7 @@ use tokio_util::sync::WaitForCancellationFutureOwned;
 
 use super::RunState;
 use super::timer::Timer;
+use crate::graph::Key;
 use crate::{CancellationToken, Error, ErrorKind, Outputs, Result, RunId};
 
 /// A run in progress, from [`Plan::run`](crate::Plan::run). It advances whether or not it is
@@ -47,14 +49,58 @@ impl Run {
 
     #[cold]
     pub(crate) fn refused(id: RunId, error: Error) -> Self {
+        Self::ended(id, Err(error.in_run(id)))
+    }
+
+    fn ended(id: RunId, result: Result<Outputs>) -> Self {
         let (sender, answer) = oneshot::channel();
-        _ = sender.send(Err(error.in_run(id)));
+        _ = sender.send(result);
         Self { id, answer, run: Weak::new(), timer: None, cancelled: None }
     }
 
     /// The run's id.
     pub fn id(&self) -> RunId {
         self.id
+    }
+
+    /// Waits for one of the run's outputs, and returns a clone of it as soon as its node has replied. The run goes on,
+    /// and may still fail. Its [`Outputs`] have this value too.
+    ///
+    /// ```
+    /// # use fanin::{Plan, Request};
+    /// # async fn search(plan: Plan, request: Request) -> fanin::Result<()> {
+    /// let mut run = plan.run(request);
+    /// let hits: Vec<String> = run.output("hits").await?;
+    /// println!("{hits:?}");
+    /// let summary: String = run.await?.take("summary")?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// The run's error if it has failed, and otherwise as [`Outputs::get`].
+    ///
+    /// # Panics
+    /// If the run has been awaited to its end.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
+    pub async fn output<T: Clone + 'static>(&mut self, key: impl Key<T>) -> Result<T> {
+        poll_fn(move |cx| self.poll_output(&key, cx)).await
+    }
+
+    pub(crate) fn poll_output<T: Clone + 'static>(
+        &mut self,
+        key: &impl Key<T>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<T>> {
+        if let Poll::Ready(result) = self.poll_unpin(cx) {
+            let value = result.as_ref().map_err(Error::clone).and_then(|it| it.read(key).cloned());
+            *self = Self::ended(self.id, result);
+            return Poll::Ready(value);
+        }
+        // A run that is gone is about to answer.
+        let Some(run) = self.run.upgrade() else { return Poll::Pending };
+        run.poll_output(&key.selector(), cx).map(|only| only.read(key).cloned())
     }
 
     fn poll_answer(&mut self, cx: &mut Context<'_>) -> Poll<Result<Outputs>> {

@@ -23,9 +23,15 @@ impl RunState {
         self.params.deadline.map(|_| now_on(&self.params.runtime))
     }
 
+    /// Whether it has failed or is interrupted.
+    #[inline]
+    pub(super) fn has_ended_at(&self, now: Option<Instant>) -> bool {
+        self.has_failed() || self.is_interrupted_at(now)
+    }
+
     /// Whether it is cancelled, or past its deadline at `now`. That may be `None` if it has no deadline.
     #[inline]
-    pub(super) fn is_interrupted_at(&self, now: Option<Instant>) -> bool {
+    fn is_interrupted_at(&self, now: Option<Instant>) -> bool {
         self.params.token.is_cancelled_from_outside() || self.has_expired_at(now)
     }
 

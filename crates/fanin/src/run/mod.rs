@@ -17,6 +17,7 @@ mod checks;
 mod dispatch;
 mod execution_state;
 mod executor;
+mod footprint;
 mod handle;
 mod interrupt;
 mod lifecycle;
@@ -24,6 +25,7 @@ mod mailbox;
 mod nesting;
 mod node;
 mod plan;
+mod race;
 mod results;
 mod route;
 mod run_state;
@@ -41,7 +43,7 @@ mod sync {
 
 pub(crate) use executor::ExecutorShared;
 pub use handle::Run;
-pub(crate) use nesting::Parent;
-pub(crate) use plan::{Closed, PlanShared, PlanVersion};
+pub(crate) use nesting::{Parent, version_for};
+pub(crate) use plan::{Closed, PlanShared, PlanVersion, VersionGuard};
 pub(crate) use run_state::RunState;
 pub(crate) use start::{start, start_sequence};

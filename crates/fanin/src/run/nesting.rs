@@ -2,7 +2,6 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
@@ -11,7 +10,8 @@ use super::turn::RunTurns;
 use super::{PlanVersion, RunState};
 use crate::base::{NodeId, error};
 use crate::compile::{CompiledPlan, Schedule};
-use crate::limit::{Hold, NestedWait};
+use crate::kernel::SharedWork;
+use crate::limit::{Hold, NestedWait, Tenant};
 use crate::{Call, Error, Request, Result};
 
 /// Recursion without end becomes an error, not exhausted memory.
@@ -20,6 +20,13 @@ const DEEPEST: usize = 32;
 /// What starts a run that is not admitted by itself.
 pub(crate) enum Parent<'a> {
     Call(&'a Call),
+    /// A map, which gives all its items one version of their plan. It drops their `Run`s when it ends, so they need
+    /// neither a token nor a timer.
+    Map {
+        call: &'a Call,
+        item: usize,
+        version: &'a VersionGuard,
+    },
     Sequence(Arc<RunState>),
 }
 
@@ -33,11 +40,17 @@ pub(super) struct Lineage {
     /// What the runs around it cannot give up until it has ended.
     held: Vec<Hold>,
     waits: Mutex<Vec<NestedWait>>,
+    /// The shared calls that it runs inside.
+    pub(super) shared_work: Vec<Arc<SharedWork>>,
 }
 
 fn run_of(call: &Call) -> Arc<RunState> {
     let run: Arc<dyn Any + Send + Sync> = call.run_handle().clone();
     run.downcast().expect("every call has a `RunState`")
+}
+
+fn state_of(call: &Call) -> &RunState {
+    (&**call.run_handle() as &dyn Any).downcast_ref().expect("every call has a `RunState`")
 }
 
 fn add_new<T>(known: &mut Vec<Arc<T>>, more: impl IntoIterator<Item = Arc<T>>) {
@@ -46,54 +59,79 @@ fn add_new<T>(known: &mut Vec<Arc<T>>, more: impl IntoIterator<Item = Arc<T>>) {
     known.dedup_by(|a, b| Arc::ptr_eq(a, b));
 }
 
+/// The version of `plan` that a run inside `call` would get now, kept loaded.
+pub(crate) fn version_for(call: &Call, plan: &Arc<PlanVersion>) -> Result<VersionGuard> {
+    let lineage = Parent::Call(call).pass_on(&mut Request::new());
+    lineage.version_of(plan)?.map_or_else(|| plan.guard(), Ok)
+}
+
 impl Parent<'_> {
     /// A run is refused early only if some caller has set a deadline, and not for an attempt's alone. A sequence is
     /// admitted for good.
     pub(super) fn lets_be_refused(&self, request: &Request) -> bool {
-        let Self::Call(call) = self else { return false };
+        let (Self::Call(call) | Self::Map { call, .. }) = self else { return false };
         let serves_a_sequence =
-            |call| run_of(call).lineage.as_ref().is_some_and(|it| !it.sequences.is_empty());
+            |call| state_of(call).lineage.as_ref().is_some_and(|it| !it.sequences.is_empty());
         call.may_be_refused()
             || request.has_deadline() && !call.members().iter().any(serves_a_sequence)
     }
 
     /// Adds the parent's parameters to the request's own.
-    pub(super) fn pass_on(self, request: &mut Request) -> Box<Lineage> {
-        let (mut sequences, mut held) = (Vec::new(), Vec::new());
-        let (token, deadline, priority, context) = match &self {
-            Self::Call(call) => {
-                for run in call.members().iter().map(run_of) {
+    pub(super) fn pass_on(&self, request: &mut Request) -> Box<Lineage> {
+        let (mut sequences, mut held, mut shared_work) = (Vec::new(), Vec::new(), Vec::new());
+        let parent = match self {
+            Self::Call(call) | Self::Map { call, .. } => run_of(call),
+            Self::Sequence(run) => run.clone(),
+        };
+        let (deadline, priority, tenant, context) = match self {
+            Self::Call(call) | Self::Map { call, .. } => {
+                for run in call.members().iter().map(state_of) {
                     add_new(&mut sequences, run.lineage.iter().flat_map(|it| it.sequences.clone()));
                     held.extend(run.lineage.iter().flat_map(|it| it.held.clone()));
-                    held.extend(turns_from(&run, call.node_id()));
+                    held.extend(turns_from(run, call.node_id()));
                 }
                 held.extend(call.held_slot());
+                add_new(&mut shared_work, call.shared_work_around().cloned());
                 request
                     .traces
                     .extend(call.params().probe.iter().flat_map(|probe| probe.traces.clone()));
-                (call.cancellation(), call.deadline(), call.priority(), call.contexts())
+                request.emit_gate = request.emit_gate.take().or_else(|| call.emit_gate().cloned());
+                (call.deadline(), call.priority(), call.tenant_name(), call.contexts())
             }
             Self::Sequence(run) => {
                 sequences.push(run.clone());
-                (
-                    run.params.token.get(),
-                    run.params.deadline,
-                    run.params.priority,
-                    &run.params.context[..],
-                )
+                let tenant = run.params.tenant.as_ref().map(|tenant| &tenant.name);
+                (run.params.deadline, run.params.priority, tenant, &run.params.context[..])
             }
         };
+        match self {
+            Self::Call(call) => request.tokens.insert(0, call.cancellation().clone()),
+            Self::Sequence(run) => request.tokens.insert(0, run.params.token.get().clone()),
+            Self::Map { .. } => {}
+        }
         request.priority.get_or_insert(priority);
-        request.tokens.insert(0, token.clone());
-        request.context.splice(..0, context.iter().cloned());
+        request.tenant = request.tenant.take().or_else(|| tenant.cloned());
+        if !context.is_empty() {
+            request.context.splice(..0, context.iter().cloned());
+        }
         request.deadline = request.deadline.into_iter().chain(deadline).min();
-        let parent = match self {
-            Self::Call(call) => run_of(call),
-            Self::Sequence(run) => run,
-        };
         request.id.get_or_insert(parent.params.id);
         let depth = parent.lineage.as_ref().map_or(0, |lineage| lineage.depth) + 1;
-        Box::new(Lineage { parent, depth, sequences, held, waits: Mutex::default() })
+        Box::new(Lineage { parent, depth, sequences, held, waits: Mutex::default(), shared_work })
+    }
+
+    pub(super) fn jitter(&self) -> u32 {
+        match self {
+            Self::Call(call) => call.params().jitter,
+            // The factor is odd, so the items of maps inside maps differ too.
+            Self::Map { call, item, .. } => call
+                .params()
+                .jitter
+                .wrapping_mul(0x9e37_79b1)
+                .wrapping_add(*item as u32)
+                .wrapping_add(1),
+            Self::Sequence(_) => 0,
+        }
     }
 }
 
@@ -116,6 +154,13 @@ impl Lineage {
     pub(super) fn is_admitted_by(&self, plan: &PlanVersion) -> bool {
         let mut links = std::iter::successors(Some(self), |link| link.parent.lineage.as_deref());
         links.any(|link| Arc::ptr_eq(&link.parent.plan.shared.executor, &plan.shared.executor))
+    }
+
+    /// Its parent's tenant, if that is the one that `plan`'s executor would find under `name`.
+    pub(super) fn tenant(&self, name: &Arc<str>, plan: &PlanVersion) -> Option<Arc<Tenant>> {
+        let is_same_executor =
+            Arc::ptr_eq(&self.parent.plan.shared.executor, &plan.shared.executor);
+        self.parent.params.tenant.clone().filter(|tenant| is_same_executor && tenant.name == *name)
     }
 
     /// What has ended the sequence that this is a step of. Its token cannot tell that.
@@ -157,10 +202,8 @@ impl Lineage {
         let mut outdated = Vec::new();
         for sequence in &self.sequences {
             sequence.lifecycle.with_versions(|versions| {
-                let replaced = versions
-                    .iter()
-                    .map(|it| &it.plan)
-                    .filter(|plan| plan.is_replaced.load(Relaxed));
+                let replaced =
+                    versions.iter().map(|it| &it.plan).filter(|plan| plan.is_replaced.get());
                 outdated.extend(replaced.map(|plan| Arc::as_ptr(plan).addr()));
             });
         }

@@ -14,17 +14,19 @@ use futures::FutureExt;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::dispatch::{DispatchBox, KernelFuture, dispatch, note_wait, start_dispatch};
+use super::dispatch::{
+    DispatchBox, KernelFuture, dispatch, dispatch_in_race, note_wait, start_dispatch,
+};
 use super::execution_state::EvictOnDrop;
 use super::route::{self, Ready, Router};
 use super::run_state::{RunGuard, RunSpan};
-use super::{RunState, checks};
+use super::{RunState, checks, race};
 use crate::base::{Checker, InputList, NodeId, Replied, catch_panic, drop_and_log_panic};
-use crate::compile::{NodeKernel, Target};
+use crate::compile::{NodeKernel, Target, Verdict};
 use crate::device::{UntimedWait, host};
 use crate::kernel::{InsideKernel, NodeActivity, RunHandle};
 use crate::observe::{NodeOutcome, Probe};
-use crate::{Call, Data, Error, Reply, Result, Tensor};
+use crate::{Call, Data, Error, ErrorKind, Reply, Result, Tensor};
 
 /// Serves one node, and any that are fused to it, run after run until its state is retired.
 pub(super) async fn serve(
@@ -81,6 +83,8 @@ struct NodeRun<'a> {
     /// For a kernel with a signature, the named dimensions of its inputs, which the reply must agree with.
     checker: Option<Box<Checker<'a>>>,
     path: Path,
+    /// If it is skipped because an optional node has failed, that node's error.
+    skipped_for: Option<Error>,
 }
 
 /// Which way the node's call has gone.
@@ -112,6 +116,7 @@ impl<'a> NodeRun<'a> {
             span,
             checker: None,
             path: Path::NoCall,
+            skipped_for: None,
         }
     }
 
@@ -136,11 +141,18 @@ impl<'a> NodeRun<'a> {
         let Self { run, node, kernel, start, .. } = *self;
         let reply = in_kernel_scope(run, self.span.as_deref(), || {
             let place = run.turns.as_ref().and_then(|turns| turns.take_place(node));
-            if run.has_failed() || run.is_interrupted_at(start) {
+            let is_in_race = run.is_in_race(node);
+            if run.has_ended_at(start) || is_in_race && run.is_unwanted(node) {
                 return Err(Error::cancelled());
             }
-            if kernel.has_guard && !checks::check_guard(run, node, inputs)? {
-                return Ok(None);
+            if kernel.has_guard {
+                match checks::check_guard(run, node, take(inputs))? {
+                    Verdict::Run(present) => *inputs = present,
+                    Verdict::Skip(failure) => {
+                        self.skipped_for = failure;
+                        return Ok(None);
+                    }
+                }
             }
             if let Some(signature) = &kernel.signature {
                 checks::check_inputs(
@@ -153,6 +165,19 @@ impl<'a> NodeRun<'a> {
             }
 
             let mut future = match &kernel.target {
+                Target::Merge => {
+                    let mut arrived = take(inputs);
+                    return Ok(Some(
+                        Data::first_present(arrived.iter_mut().filter_map(Option::take)).into(),
+                    ));
+                }
+                Target::Race => return race::reply(take(inputs)).map(Some),
+                _ if is_in_race => {
+                    self.path = Path::Dispatched;
+                    let call = Call::new(run.clone(), node, take(inputs));
+                    let racing = dispatch_in_race(run.clone(), call, place, start);
+                    return start_dispatch(racing, dispatch_box, pending, cx);
+                }
                 Target::Inline { kernel, timed, .. }
                     if !timed.as_ref().is_some_and(|it| it.is_timed()) && inputs.is_on_host() =>
                 {
@@ -163,10 +188,6 @@ impl<'a> NodeRun<'a> {
                     self.path = Path::Layered;
                     note_wait(run, node, start);
                     outermost.call(Call::new(run.clone(), node, take(inputs)).into_layered())
-                }
-                Target::Merge => {
-                    let first = take(inputs).iter_mut().find_map(Option::take);
-                    return Ok(Some(first.unwrap_or_else(Data::absent).into()));
                 }
                 _ => {
                     self.path = Path::Dispatched;
@@ -224,6 +245,7 @@ impl<'a> NodeRun<'a> {
     fn finish(&mut self, reply: Result<Option<Reply>>) -> Option<Ready> {
         let Self { run, node, kernel, .. } = *self;
         let (state, mut router) = (&run.state().nodes[node], Router::from_node(run));
+        let mut is_routed = false;
         let finished = catch_panic(|| {
             let reply = reply?;
             let is_tensor = |data: &Data| data.get::<Tensor>().is_some();
@@ -246,32 +268,59 @@ impl<'a> NodeRun<'a> {
             } else if state.activity.has_call() {
                 run.watch(Vec::new());
             }
+            is_routed = true;
             match reply {
                 _ if run.has_failed() => {}
                 Some(Reply(Replied::One(data))) if is_plain => {
                     router.send_output(kernel.plain_output, data)
                 }
-                reply => router.send_reply(node, reply),
+                Some(reply) => router.send_reply(node, reply),
+                None => router.send_absent(node, self.skipped_for.take()),
             }
             Ok(())
         });
         if let Err(error) = finished {
-            self.fail(error);
+            self.fail(error, (!is_routed).then_some(&mut router));
         }
+        run.release_inputs(node);
         router.last
     }
 
+    /// The run goes on if the node is optional or in a race, unless some of its outputs have been routed already.
     #[cold]
-    fn fail(&self, error: Error) {
-        let (run, state) = (self.run, &self.run.state().nodes[self.node]);
+    fn fail(&self, error: Error, router: Option<&mut Router<'_>>) {
+        let (run, node, state) = (self.run, self.node, &self.run.state().nodes[self.node]);
+        let is_optional = run.plan.compiled.graph.node(node).is_optional;
+        let router = router.filter(|_| (is_optional || run.is_in_race(node)) && !run.has_ended());
+        let has_lost = run.is_unwanted(node);
         if let Some(probe) = &run.params.probe {
-            self.report(probe, NodeOutcome::Failed(error.kind()));
+            let outcome = match router {
+                _ if has_lost => NodeOutcome::Failed(ErrorKind::Cancelled),
+                Some(_) => NodeOutcome::Tolerated(error.kind()),
+                None => NodeOutcome::Failed(error.kind()),
+            };
+            self.report(probe, outcome);
         }
-        run.fail_at(self.node, error);
+        if router.is_none() {
+            run.fail_at(node, error.clone());
+        }
         // Only now, so that no sibling starts in this slot before the run has failed.
         state.slot.release();
         if state.activity.has_call() || state.activity.has_layered_calls() {
             run.note_abandoned_work();
+        }
+        let Some(router) = router.filter(|_| !has_lost) else { return };
+        let error = run.add_failure(node, error);
+        // Routing drops users' values.
+        let routed = catch_panic(|| {
+            match is_optional {
+                true => router.send_absent(node, Some(error)),
+                false => router.fail_branches(node, &error),
+            }
+            Ok(())
+        });
+        if let Err(panic) = routed {
+            run.fail_at(node, panic);
         }
     }
 

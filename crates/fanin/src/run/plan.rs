@@ -1,8 +1,8 @@
 //! A plan as its runs see it: what its versions share, one version, and that version's kernels.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use tokio::runtime::Handle;
 use tokio_util::task::TaskTracker;
@@ -15,7 +15,8 @@ use super::turn::TurnQueues;
 use crate::base::{TrackerPerRuntime, drop_and_log_panic, error};
 use crate::compile::{CompiledPlan, Compiler, NodeKernel};
 use crate::device::InnerPlan;
-use crate::limit::Quota;
+use crate::kernel::Replaced;
+use crate::limit::{Bounds, Footprints, Quota};
 use crate::observe::PlanObserver;
 use crate::{Error, Graph, Limits, Result};
 
@@ -47,7 +48,9 @@ pub(crate) struct PlanVersion {
     pub(crate) observer: Arc<PlanObserver>,
     /// Counts its kernels.
     pub(crate) tracker: TaskTracker,
-    pub(crate) is_replaced: AtomicBool,
+    pub(crate) is_replaced: Replaced,
+    /// Its quota's, away from the cache line that every run writes.
+    pub(super) smallest_tracked: u64,
     /// Deals runs over replicas, under static assignment.
     pub(super) next_replica_set: AtomicUsize,
     pub(crate) shared: Arc<PlanShared>,
@@ -62,8 +65,8 @@ pub(super) struct Kernels {
 
 /// Keeps one version of a plan loaded, whether it is replaced or unloaded meanwhile.
 #[derive(Clone)]
-pub(super) struct VersionGuard {
-    pub(super) plan: Arc<PlanVersion>,
+pub(crate) struct VersionGuard {
+    pub(crate) plan: Arc<PlanVersion>,
     pub(super) kernels: Arc<Kernels>,
 }
 
@@ -95,12 +98,16 @@ impl PlanShared {
         limits: Limits,
         outer: Option<&Self>,
     ) -> Result<Arc<Self>> {
-        let quota = Quota::new(limits.for_plan(executor.limits)?).into();
+        let quota = limits.for_plan(executor.limits, executor.admission.bounds)?.into();
         let own = Arc::new(Trackers { kernels: closed_tracker(), tasks: Default::default() });
         Ok(Arc::new(Self {
             executor: executor.clone(),
             quota,
-            device_quotas: executor.devices.iter().map(|_| Quota::unbounded().into()).collect(),
+            device_quotas: executor
+                .devices
+                .iter()
+                .map(|_| Quota::new(Bounds::NONE, None).into())
+                .collect(),
             turns: TurnQueues::default(),
             trackers: [own]
                 .into_iter()
@@ -141,7 +148,8 @@ impl PlanShared {
             observer: PlanObserver::new(graph.names().graph.clone(), names, meters, earlier).into(),
             compiled,
             tracker,
-            is_replaced: false.into(),
+            is_replaced: Replaced::default(),
+            smallest_tracked: self.footprints().smallest_tracked(),
             next_replica_set: 0.into(),
             shared: self.clone(),
         });
@@ -150,6 +158,11 @@ impl PlanShared {
         } else {
             Err(Closed::ShuttingDown.error(graph))
         }
+    }
+
+    #[inline]
+    pub(super) fn footprints(&self) -> &Footprints {
+        self.quota.footprints.as_ref().expect("a plan's share of admission has them")
     }
 
     /// Spawns a task that shutdown and unloading wait for.
@@ -193,8 +206,12 @@ impl PlanVersion {
         Ok(VersionGuard { kernels: self.kernels()?, plan: self.clone() })
     }
 
+    pub(crate) fn check_loaded(&self) -> Result<()> {
+        self.kernels().map(drop)
+    }
+
     pub(crate) fn check_open(&self) -> Result<()> {
-        self.kernels()?;
+        self.check_loaded()?;
         let is_closed = self.executor().admission.is_closed();
         if is_closed { Err(Closed::ShuttingDown.error(&self.compiled.graph)) } else { Ok(()) }
     }
@@ -225,6 +242,15 @@ impl PlanVersion {
 impl InnerPlan for PlanVersion {
     fn fault(&self) -> Option<Error> {
         self.compiled.fault()
+    }
+
+    fn reaches(&self, plan: usize) -> bool {
+        self.compiled
+            .bindings
+            .iter()
+            .flatten()
+            .flat_map(|it| it.inner_plans())
+            .any(|it| it.reaches(plan))
     }
 }
 

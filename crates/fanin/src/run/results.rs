@@ -4,6 +4,7 @@ use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
 
 use futures::FutureExt;
 use futures::future::{Either, select};
@@ -11,6 +12,7 @@ use futures::future::{Either, select};
 use super::run_state::RunGuard;
 use super::{PlanVersion, RunState};
 use crate::base::{NodeId, ValueId, catch_panic, error};
+use crate::graph::Selector;
 use crate::graph::outputs::OutputList;
 use crate::kernel::Allocation;
 use crate::memory::SMALLEST_COUNTED;
@@ -28,6 +30,15 @@ pub(super) struct Results {
     leaves_on_device: bool,
     /// Whether work that nobody waits for still holds the run, which then answers as soon as it has its outputs.
     has_abandoned_work: bool,
+    rare: Option<Box<Rare>>,
+}
+
+#[derive(Default)]
+struct Rare {
+    /// What has failed without failing the run.
+    failures: Vec<Error>,
+    /// A caller who waits for one output.
+    waker: Option<Waker>,
 }
 
 impl Results {
@@ -42,7 +53,14 @@ impl Results {
         } else {
             vec![None; count].into()
         };
-        Self { outputs, missing: count, buffers, leaves_on_device, has_abandoned_work: false }
+        Self {
+            outputs,
+            missing: count,
+            buffers,
+            leaves_on_device,
+            has_abandoned_work: false,
+            rare: None,
+        }
     }
 }
 
@@ -96,10 +114,41 @@ impl RunState {
     fn set_output(&self, index: usize, data: Data) {
         let mut results = self.results.lock();
         (results.outputs[index], results.missing) = (Some(data), results.missing - 1);
-        if results.has_abandoned_work && results.missing == 0 {
-            drop(results);
+        let answers_now = results.has_abandoned_work && results.missing == 0;
+        let waker = results.rare.as_mut().and_then(|rare| rare.waker.take());
+        drop(results);
+        if answers_now {
             self.answer_early();
         }
+        if let Some(waker) = waker {
+            waker.wake();
+        }
+    }
+
+    /// One output, as the only value of its own `Outputs`. It stays pending if the run answers first.
+    pub(super) fn poll_output(&self, key: &Selector<'_>, cx: &Context<'_>) -> Poll<Outputs> {
+        let (layout, mut results) = (&self.schedule().outputs, self.results.lock());
+        let mut only: OutputList = layout.values.iter().map(|_| None).collect();
+        // Reading the result says what is wrong with a key that is no output's.
+        if let Some(index) =
+            layout.names.resolve(key, String::new).ok().and_then(|it| layout.index_of(it))
+        {
+            only[index] = results.outputs.get(index).cloned().flatten();
+            if only[index].is_none() {
+                results.rare.get_or_insert_default().waker = Some(cx.waker().clone());
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(Outputs::new(self.params.id, layout.clone(), only, Box::default()))
+    }
+
+    /// Keeps an error of `node` that does not fail the run for the caller. Returns it as the caller will see it.
+    #[cold]
+    pub(super) fn add_failure(&self, node: NodeId, error: Error) -> Error {
+        let error = error.at_node(&self.plan.compiled.nodes[node].name).in_run(self.params.id);
+        tracing::debug!(graph = self.plan.compiled.graph.name(), "the run goes on: {error:#}");
+        self.results.lock().rare.get_or_insert_default().failures.push(error.clone());
+        error
     }
 
     /// A call has outlived the future that waited for it. Neither this run nor those around it wait for that call.
@@ -139,7 +188,7 @@ impl RunState {
     #[inline]
     pub(super) fn collect(
         &self,
-        Results { mut outputs, missing, buffers, .. }: Results,
+        Results { mut outputs, missing, buffers, rare, .. }: Results,
     ) -> Result<Outputs> {
         assert_eq!(missing, 0, "a run that has not failed has all its outputs (invariant 2)");
         for (value, mut buffer) in buffers {
@@ -152,7 +201,8 @@ impl RunState {
             self.plan.executor().counters.output_copies.fetch_add(1, Relaxed);
             *output = buffer.into();
         }
-        Ok(Outputs::new(self.params.id, self.schedule().outputs.clone(), outputs))
+        let failures = rare.map(|rare| rare.failures.into()).unwrap_or_default();
+        Ok(Outputs::new(self.params.id, self.schedule().outputs.clone(), outputs, failures))
     }
 
     pub(super) fn alloc_for_node(

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use tokio::sync::oneshot;
 
 use super::RunState;
+use super::race::BranchEnd;
 use super::run_state::RunGuard;
 use crate::base::{InputList, NodeId, Replied, ValueId};
 use crate::compile::Route;
-use crate::{Data, Reply};
+use crate::{Data, Error, Reply};
 
 /// A node that has all that it waits for.
 pub(super) enum Ready {
@@ -38,25 +39,40 @@ impl<'a> Router<'a> {
         Self { run, can_fuse: false, last: None }
     }
 
-    /// Sends a node's outputs on. Those of a skipped node, which has no reply, are absent.
-    pub(super) fn send_reply(&mut self, node: NodeId, reply: Option<Reply>) {
+    /// Sends a node's outputs on.
+    pub(super) fn send_reply(&mut self, node: NodeId, reply: Reply) {
         let wiring = &self.run.plan.compiled.wiring[node];
-        let (mut values, is_skipped) = (wiring.outputs.iter().copied(), reply.is_none());
-        match reply.map(|reply| reply.0) {
-            Some(Replied::One(data)) => self.send_output(values.next().flatten(), data),
-            Some(Replied::Other(list)) => {
+        let mut values = wiring.outputs.iter().copied();
+        match reply.0 {
+            Replied::One(data) => self.send_output(values.next().flatten(), data),
+            Replied::Other(list) => {
                 values.zip(list).for_each(|(value, data)| self.send_output(value, data))
             }
-            None => values.for_each(|value| self.send_output(value, Data::absent())),
         }
         if wiring.done.is_some() {
-            self.send_output(wiring.done, if is_skipped { Data::absent() } else { Data::new(()) });
+            self.send_output(wiring.done, Data::new(()));
+        }
+    }
+
+    /// For a node that is skipped, or is optional and has failed.
+    pub(super) fn send_absent(&mut self, node: NodeId, failure: Option<Error>) {
+        let absent = Data::absent_because(failure);
+        for value in self.run.plan.compiled.wiring[node].results() {
+            self.send_output(Some(value), absent.clone());
+        }
+    }
+
+    /// For a node in a race that has failed.
+    pub(super) fn fail_branches(&mut self, node: NodeId, error: &Error) {
+        for (race, index) in self.run.cut_off_after(node) {
+            self.end_branch(race, index, BranchEnd::Failed(error.clone()));
         }
     }
 
     #[inline]
     pub(super) fn send_output(&mut self, value: Option<ValueId>, data: Data) {
         if let Some(value) = value.filter(|&value| !self.run.schedule().is_supplied(value)) {
+            self.run.weigh_value(value, &data);
             self.send(value, data);
         }
     }
@@ -83,6 +99,14 @@ impl<'a> Router<'a> {
                 drop(data);
                 self.arrive(node, |_| {});
             }
+            Route::Branch { race, index } => self.end_branch(race, index, BranchEnd::Value(data)),
+        }
+    }
+
+    #[cold]
+    fn end_branch(&mut self, race: usize, index: usize, end: BranchEnd) {
+        if let Some(result) = self.run.end_branch(race, index, end) {
+            self.arrive(self.run.schedule().races[race].0, |inputs| inputs.put(0, 1, result));
         }
     }
 

@@ -13,15 +13,18 @@ use tokio::time::Instant;
 
 use super::PlanVersion;
 use super::execution_state::ExecutionState;
+use super::footprint::Footprint;
 use super::lifecycle::Lifecycle;
 use super::nesting::Lineage;
 use super::plan::VersionGuard;
+use super::race::Races;
 use super::results::Results;
 use super::turn::RunTurns;
 use crate::base::{NodeId, catch_panic, drop_and_log_panic, now_on};
 use crate::compile::Schedule;
 use crate::kernel::{
-    Activity, Allocation, NodeActivity, NodeInfo, Resources, RunHandle, RunParams, TurnGuard,
+    Activity, Allocation, NodeActivity, NodeInfo, Resources, RunHandle, RunParams, SharedWork,
+    TurnGuard,
 };
 use crate::limit::Permit;
 use crate::{DType, Error, ErrorKind, Outputs, Result, TensorMut};
@@ -43,6 +46,10 @@ pub(crate) struct RunState {
     pub(super) key: AtomicUsize,
     /// `None` unless it has nodes that go in order.
     pub(super) turns: Option<Arc<RunTurns>>,
+    /// `None` unless it has races.
+    pub(super) races: Option<Box<Races>>,
+    /// What its inputs held when it started.
+    pub(super) input_bytes: u64,
     /// `None` unless it is nested, or a step of a sequence.
     pub(super) lineage: Option<Box<Lineage>>,
     pub(super) span: RunSpan,
@@ -62,6 +69,7 @@ pub(super) enum RunSpan {
 pub(super) struct OnDemand {
     replica_set: OnceLock<usize>,
     times_after: OnceLock<Box<[Duration]>>,
+    pub(super) footprint: OnceLock<Box<Footprint>>,
     /// Dropping it ends the task that watches for an interruption.
     pub(super) watcher: OnceLock<oneshot::Sender<()>>,
 }
@@ -114,7 +122,7 @@ impl RunState {
         }
         // After the withdrawal, since admission is what takes the turns.
         if let Some(turns) = &self.turns {
-            turns.give_up();
+            turns.give_up(|_| true);
         }
         if let Some(lineage) = &self.lineage {
             lineage.end_waits();
@@ -150,7 +158,8 @@ impl Drop for RunState {
         let cleared = catch_panic(|| {
             let results = std::mem::take(self.results.get_mut());
             let result = answer.is_some().then(|| self.collect(results));
-            if let Some(state) = state.as_ref().filter(|_| answer.is_none()) {
+            if let Some(state) = state.as_ref().filter(|_| answer.is_none() || self.races.is_some())
+            {
                 state.clear_mailboxes();
             }
             (self.params.context, self.span) = (Vec::new(), RunSpan::Callers(None));
@@ -160,10 +169,12 @@ impl Drop for RunState {
         // All that the run held goes back before the caller hears.
         let kept = state.take_if(|_| cleared.is_ok());
         let unwanted = self.plan.states.remove_run(*self.key.get_mut(), kept);
+        self.settle_footprint();
         if let Some(permit) = self.permit.take() {
-            self.plan.executor().admission.release(&self.plan.shared.quota, permit);
+            let tenant = self.params.tenant.as_deref();
+            self.plan.executor().admission.release(&self.plan.shared.quota, tenant, permit);
         }
-        (self.turns, self.lineage) = (None, None);
+        (self.turns, self.lineage, self.params.tenant) = (None, None, None);
         if let Some((answer, result)) = answer.zip(cleared.unwrap_or_else(|panic| Some(Err(panic))))
         {
             self.answer(answer, result, now);
@@ -194,7 +205,7 @@ impl RunHandle for RunState {
     }
 
     fn has_ended(&self) -> bool {
-        self.has_failed() || self.is_interrupted_at(self.now_if_deadline())
+        self.has_ended_at(self.now_if_deadline())
     }
 
     #[cold]
@@ -202,6 +213,14 @@ impl RunHandle for RunState {
         // A kernel that fails because its run was interrupted must not hide that cause.
         self.fail_if_interrupted();
         self.fail(error.at_node(&self.node_info(node).name));
+    }
+
+    fn note_failure(&self, node: NodeId, error: Error) {
+        self.add_failure(node, error);
+    }
+
+    fn shared_work(&self) -> &[Arc<SharedWork>] {
+        self.lineage.as_ref().map_or(&[], |lineage| &lineage.shared_work)
     }
 
     fn alloc(

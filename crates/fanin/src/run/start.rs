@@ -15,17 +15,18 @@ use super::execution_state::ExecutionState;
 use super::lifecycle::Lifecycle;
 use super::nesting::{Lineage, Parent};
 use super::plan::{Kernels, VersionGuard};
+use super::race::Races;
 use super::results::Results;
 use super::route::{self, Ready, Router};
 use super::run_state::{RunGuard, RunSpan};
 use super::timer::Timer;
 use super::turn::RunTurns;
 use super::{PlanVersion, Run, RunState};
-use crate::base::{Clock, error, now_on};
+use crate::base::{Clock, catch_panic, error, now_on};
 use crate::compile::{Bindings, Bound, Schedule, bind};
 use crate::graph::Origin;
 use crate::kernel::{RunParams, RunToken};
-use crate::limit::Permit;
+use crate::limit::{Permit, Tenant};
 use crate::observe::Probe;
 use crate::{Error, Request, Result, RunId};
 
@@ -35,7 +36,11 @@ struct PendingRun {
     schedule: Option<Arc<Schedule>>,
     results: Results,
     turns: Option<Arc<RunTurns>>,
+    races: Option<Box<Races>>,
+    input_bytes: u64,
     lineage: Option<Box<Lineage>>,
+    /// Whether its `Run` watches the deadline too.
+    has_timer: bool,
 }
 
 #[inline]
@@ -46,15 +51,20 @@ pub(crate) fn start(
 ) -> Run {
     let may_be_refused =
         parent.as_ref().map_or(request.has_deadline(), |it| it.lets_be_refused(request));
-    let lineage = parent.map(|parent| parent.pass_on(request));
-    let pinned = lineage.as_ref().map_or(Ok(None), |lineage| lineage.version_of(plan));
-    let plan = if let Ok(Some(pinned)) = &pinned { &pinned.plan } else { plan };
+    let lineage = parent.as_ref().map(|parent| parent.pass_on(request));
+    let of_map = if let Some(Parent::Map { version, .. }) = parent { Some(version) } else { None };
+    let of_sequence =
+        lineage.as_ref().filter(|_| of_map.is_none()).map_or(Ok(None), |it| it.version_of(plan));
+    let pinned = of_sequence.as_ref().map(|version| version.as_ref().or(of_map));
+    let plan = if let Ok(Some(pinned)) = pinned { &pinned.plan } else { plan };
     let (id, runtime) = (run_id(plan, request), plan.executor().runtime());
     let probe = probe(plan, id, request, runtime.as_ref().ok());
     let started = runtime.and_then(|runtime| {
         let mut params = params(id, runtime, probe.as_ref().map(|probe| probe.started), request);
         (params.probe, params.may_be_refused) = (probe.clone(), may_be_refused);
-        try_start(plan, pinned.as_ref().map_err(Error::clone)?.as_ref(), request, params, lineage)
+        params.tenant = tenant(plan, request, lineage.as_deref());
+        params.jitter = parent.as_ref().map_or(0, Parent::jitter);
+        try_start(plan, pinned.map_err(Error::clone)?, request, params, lineage, of_map.is_none())
     });
     started.unwrap_or_else(|error| {
         if let Some(probe) = probe {
@@ -71,6 +81,7 @@ fn try_start(
     request: &mut Request,
     mut params: RunParams,
     mut lineage: Option<Box<Lineage>>,
+    has_timer: bool,
 ) -> Result<Run> {
     let compiled = &plan.compiled;
 
@@ -80,6 +91,7 @@ fn try_start(
         .then(|| RunTurns::new(&plan.shared.turns, compiled, schedule));
     if let Some(lineage) = &mut lineage {
         lineage.check(compiled, schedule, turns.as_deref())?;
+        lineage.shared_work.iter().for_each(|work| work.add_version(&plan.is_replaced));
     }
     if compiled.is_timed {
         params.size = values.iter().map(|(_, data)| data.size()).sum();
@@ -87,12 +99,27 @@ fn try_start(
     }
 
     let shares_admission = lineage.as_ref().is_some_and(|lineage| lineage.is_admitted_by(plan));
+    // A closure that weighs an input may panic, so this comes before the run holds a permit.
+    let input_bytes =
+        catch_panic(|| Ok(values.iter().map(|(value, data)| compiled.weigh(*value, data)).sum()))?;
     let permit = (!shares_admission)
-        .then(|| admission::acquire(plan, request, turns.as_ref()))
+        .then(|| {
+            admission::acquire(plan, (request, &params), (&values, input_bytes), turns.as_ref())
+        })
         .transpose()?;
     let is_queued = matches!(permit, Some(Permit::Queued(_)));
     let results = Results::new(schedule.outputs.values.len(), buffers, request.leaves_on_device);
-    let pending = PendingRun { params, schedule: own_schedule, results, turns, lineage };
+    let races = (!schedule.races.is_empty()).then(|| Races::new(schedule));
+    let pending = PendingRun {
+        params,
+        schedule: own_schedule,
+        results,
+        turns,
+        races,
+        input_bytes,
+        lineage,
+        has_timer,
+    };
     let (run, handle, idle) = pending.accept(plan, permit, request, !is_queued);
 
     let kernels = || pinned.map_or_else(|| plan.kernels(), |pinned| Ok(pinned.kernels.clone()));
@@ -182,10 +209,20 @@ pub(crate) async fn start_sequence(
                 "the request for a sequence has inputs or outputs: give those to each of its runs"
             ));
         }
-        let params = params(id, plan.executor().runtime()?, None, &mut request);
-        let (version, permit) = (plan.guard()?, admission::acquire(plan, &request, None)?);
-        let (schedule, results) = (None, Results::default());
-        let pending = PendingRun { params, schedule, results, turns: None, lineage: None };
+        let mut params = params(id, plan.executor().runtime()?, None, &mut request);
+        params.tenant = tenant(plan, &mut request, None);
+        let version = plan.guard()?;
+        let permit = admission::acquire(plan, (&request, &params), (&[], 0), None)?;
+        let pending = PendingRun {
+            params,
+            schedule: None,
+            results: Results::default(),
+            turns: None,
+            races: None,
+            input_bytes: 0,
+            lineage: None,
+            has_timer: true,
+        };
         Ok((version, pending.accept(plan, Some(permit), &mut request, false)))
     };
     let (version, (run, mut handle, _)) = accept().map_err(|error| error.in_run(id))?;
@@ -219,6 +256,8 @@ impl PendingRun {
             permit,
             key: Default::default(),
             turns: self.turns,
+            races: self.races,
+            input_bytes: self.input_bytes,
             lineage: self.lineage,
             results: self.results.into(),
             on_demand: Default::default(),
@@ -227,8 +266,11 @@ impl PendingRun {
             plan.states.add_run(Arc::downgrade(&run), wants_state.then(|| run.params.runtime.id()));
         run.key.store(key, Relaxed);
         let spare = idle.as_ref().map(|state| &state.spare_timer);
-        let timer =
-            run.params.deadline.map(|deadline| Timer::new(deadline, &run.params.runtime, spare));
+        let timer = run
+            .params
+            .deadline
+            .filter(|_| self.has_timer)
+            .map(|deadline| Timer::new(deadline, &run.params.runtime, spare));
         let timer = timer.and_then(|timer| timer.map_err(|error| run.fail(error)).ok());
         // The run's own token is a child of the first.
         if request.tokens.len() > 1 {
@@ -252,13 +294,27 @@ fn params(id: RunId, runtime: Handle, now: Option<Instant>, request: &mut Reques
         id,
         deadline,
         priority: request.priority.unwrap_or_default(),
+        tenant: None,
         context: std::mem::take(&mut request.context),
         runtime,
         token: request.tokens.first().map(RunToken::child_of).unwrap_or_default(),
         probe: None,
         may_be_refused: false,
         size: 0,
+        jitter: 0,
+        emit_gate: request.emit_gate.take(),
     }
+}
+
+#[inline]
+fn tenant(
+    plan: &PlanVersion,
+    request: &mut Request,
+    lineage: Option<&Lineage>,
+) -> Option<Arc<Tenant>> {
+    let name = request.tenant.take()?;
+    let inherited = lineage.and_then(|lineage| lineage.tenant(&name, plan));
+    Some(inherited.unwrap_or_else(|| plan.executor().tenants.get(name)))
 }
 
 #[inline]
@@ -276,6 +332,7 @@ fn probe(
         Probe::start(
             &plan.observer,
             id,
+            request.tenant.as_ref(),
             std::mem::take(&mut request.traces),
             runtime.map(Clock::of).unwrap_or_default(),
         )

@@ -71,9 +71,9 @@ impl RunTurns {
         }
     }
 
-    /// Leaves the queues of the nodes that have not started.
-    pub(super) fn give_up(&self) {
-        for &(node, ..) in &self.turns {
+    /// Leaves the queues of those nodes that have not started, and that `will_not_run`.
+    pub(super) fn give_up(&self, will_not_run: impl Fn(NodeId) -> bool) {
+        for &(node, ..) in self.turns.iter().filter(|(node, ..)| will_not_run(*node)) {
             drop(self.take_place(node));
         }
     }

@@ -161,7 +161,7 @@ async fn a_busy_plan_keeps_another_neither_out_of_the_queue_nor_waiting() {
         flood.pop().unwrap().await,
         ErrorKind::Overloaded,
         "the queue is full, and a run of graph \"test\" lost its place to one of higher priority \
-         or of a less busy plan",
+         or of a less busy plan or tenant",
     );
     gate.open();
     assert_eq!([y(first.await), y(rare.await)], [0.0, -1.0]);

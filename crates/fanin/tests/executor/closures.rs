@@ -136,3 +136,26 @@ async fn a_blocking_closure_can_keep_small_calls_off_the_pool() {
     let sized = |size| rig.plan.run(fanin::Request::new().input("x", vec![0.0_f32; size]));
     assert_eq!([y(sized(2).await), y(sized(3).await)], [1.0, 0.0]);
 }
+
+#[tokio::test]
+async fn a_closure_may_return_several_values_of_different_types() {
+    let mut graph = fanin::Graph::builder("several");
+    let text = graph.input_value::<String>("text");
+    let (first, length) =
+        graph.blocking_outputs("split", text, ["first", "length"], |text: String, _| {
+            Ok((text.chars().next(), text.len()))
+        });
+    let (_, sum, tensor) =
+        graph.task_outputs("again", length, ["same", "sum", "tensor"], async |length: usize, _| {
+            Ok((length, length + 1, fanin::Tensor::from([length as f32])))
+        });
+    let plan = crate::support::load(graph).await;
+    let request = fanin::Request::new()
+        .value(text, "fan".to_owned())
+        .output(first)
+        .output(sum)
+        .output(tensor);
+    let mut outputs = plan.run(request).await.unwrap();
+    assert_eq!((outputs.take(first).unwrap(), outputs.take(sum).unwrap()), (Some('f'), 4));
+    assert_eq!(number(&outputs, "again.tensor"), 3.0);
+}

@@ -146,3 +146,54 @@ async fn a_host_device_of_ones_own_limits_closures_even_if_they_drop_their_call(
     try_join_all((0..6).map(|_| rig.plan.run(x(0.0)))).await.unwrap();
     assert_eq!(start.elapsed(), 30 * MS);
 }
+
+/// Loads what its programs' payloads stand for once, and counts the loads.
+#[derive(Clone, Default)]
+struct Sharing(std::sync::Arc<std::sync::atomic::AtomicUsize>);
+
+#[fanin::async_trait]
+impl fanin::Device for Sharing {
+    fn info(&self) -> fanin::DeviceInfo {
+        fanin::DeviceInfo::new().memory(100)
+    }
+
+    async fn load(
+        &self,
+        program: &fanin::Program,
+        context: &fanin::LoadContext<'_>,
+    ) -> anyhow::Result<std::sync::Arc<dyn fanin::Kernel>> {
+        let bytes: u64 = *program.payload().unwrap();
+        let load = async || {
+            tokio::time::sleep(MS).await;
+            Ok(self.0.fetch_add(1, std::sync::atomic::Ordering::SeqCst))
+        };
+        context.share(bytes, bytes, load).await?;
+        fanin::test::MockDevice::new().load(program, context).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn plans_on_a_device_share_what_it_loads_until_the_last_is_unloaded_but_copies_do_not() {
+    let device = Sharing::default();
+    let executor = fanin::Executor::builder().device("sharing", device.clone()).build().unwrap();
+    let load = async |bytes: u64, copies| {
+        let program = fanin::Program::new("weights", bytes);
+        executor
+            .load(&from_x_to_y(|graph, x| {
+                graph.node("a", program).on("sharing").copies(copies).input(x).output()
+            }))
+            .await
+    };
+    let state =
+        || (device.0.load(std::sync::atomic::Ordering::SeqCst), executor.devices()[0].memory_used);
+
+    let (first, second) = tokio::try_join!(load(40, 1), load(40, 1)).unwrap();
+    assert_eq!(state(), (1, 40));
+    let with_copies = load(40, 2).await.unwrap();
+    assert_eq!((state(), kind(load(30, 1).await)), ((2, 80), fanin::ErrorKind::OutOfMemory));
+    with_copies.unload().await;
+    first.unload().await;
+    assert_eq!(state(), (2, 40));
+    second.unload().await;
+    assert_eq!(state(), (2, 0));
+}

@@ -57,3 +57,13 @@ async fn a_plan_is_a_tower_service() {
     let (first, second) = tokio::join!(service.clone().oneshot(1.0), service.oneshot(2.0));
     assert_eq!((first.unwrap(), kind(second)), (1.0, ErrorKind::Overloaded));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_closure_is_a_layer_and_may_call_the_kernel_twice() {
+    let twice = fanin::layer::from_fn(async |call: Call, next| {
+        let once = next.call(call.fork()).await?;
+        next.call(call.with_inputs(once)).await
+    });
+    let rig = Rig::new(&single(|node| node.layer(twice).layer(Append(2.0)))).await;
+    assert_eq!(y(rig.plan.run(x(1.0)).await), 122.0);
+}

@@ -122,3 +122,9 @@ async fn under_random_traffic_every_caller_gets_what_it_would_alone() {
         }
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn rows_can_be_padded_and_trimmed_at_the_start() {
+    let batches = formed(Batching::new(8).pad(["length"], 100).pad_at_start(), &[1, 3, 2]).await;
+    assert_eq!(numbers(&batches[0]), [0.0, 0.0, 1.0, 0.0, 2.0, 2.0, 3.0, 3.0, 3.0]);
+}

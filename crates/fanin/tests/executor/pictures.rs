@@ -65,3 +65,28 @@ fn no_two_boxes_overlap_or_leave_the_page() {
         }
     }
 }
+
+#[test]
+fn a_picture_shows_maps_races_channels_and_what_a_node_may_do_without() {
+    let graph = from_x_to_y(|graph, x| {
+        let (second, progress) =
+            (std::time::Duration::from_secs(1), graph.channel::<u8>("progress"));
+        let mapped = graph.map("each", &chain(&["a"])).each_row("x", x).stack("y");
+        let node =
+            mocked(graph, "quick").give_up_before(second).hedge(second).cache(fanin::Cache::new(1));
+        let quick = node.input(x).emits(progress).output();
+        graph.first_ok("either", [mapped, quick])
+    });
+    let outline = graph.outline();
+    assert_eq!(outline.nodes[0].body.as_ref().unwrap().nodes[0].name, "a");
+    let dot = outline.dot();
+    for part in [
+        r#"a map of graph \"test\""#,
+        r"optional\ngives up 1s before the deadline\ncached\nhedged after 1s",
+        "a race",
+        r#"n4 [label="progress\na channel of u8""#,
+        "n2 -> n4;",
+    ] {
+        assert!(dot.contains(part), "{dot}");
+    }
+}

@@ -2,6 +2,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use fanin::graph::NodeBuilder;
+use fanin::metrics::NodeMetrics;
 use fanin::test::MockDevice;
 use fanin::{
     Error, ErrorKind, Executor, ExecutorBuilder, Graph, GraphBuilder, Limits, Outputs, Plan,
@@ -132,4 +133,32 @@ pub fn limited(running: usize, queued: usize) -> ExecutorBuilder {
 
 pub fn ordered(graph: &mut GraphBuilder, name: &str, x: Value) -> Value {
     graph.node(name, Program::new("anything", ()).in_order()).on("mock").input(x).output()
+}
+
+/// Loads `graph` on an executor of its own, which measures and is fit for a paused clock.
+pub async fn load(graph: GraphBuilder) -> Plan {
+    let executor = Executor::builder().measure(true).use_spawn_blocking(true).build().unwrap();
+    executor.load(&graph.build().unwrap()).await.unwrap()
+}
+
+pub fn node_metrics(plan: &Plan, node: &str) -> NodeMetrics {
+    let plans = plan.executor().metrics().plans;
+    let own = plans.into_iter().find(|it| it.name == plan.graph().name()).unwrap();
+    own.nodes.into_iter().find(|it| it.name == node).unwrap()
+}
+
+/// The result of `work`, and the milliseconds that it took.
+pub async fn timed<T>(work: impl Future<Output = T>) -> (T, u128) {
+    let start = tokio::time::Instant::now();
+    (work.await, start.elapsed().as_millis())
+}
+
+pub fn failures(outputs: &Outputs) -> Vec<String> {
+    outputs.failures().iter().map(Error::to_string).collect()
+}
+
+#[track_caller]
+pub fn assert_at_rest(executor: &Executor) {
+    let gauges = executor.gauges();
+    assert!(gauges.is_at_rest(), "{gauges:?}");
 }

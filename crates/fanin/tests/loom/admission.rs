@@ -9,15 +9,16 @@ use loom::sync::atomic::Ordering::Relaxed;
 use loom::thread::{self, JoinHandle};
 
 use crate::limiter::{Limiter, Permit, Refusal};
-use crate::{Bounds, IfBusy, Priority, Quota, Status};
+use crate::{Applicant, Bounds, Footprints, IfBusy, Priority, Quota, Share, Status, Tenant};
 
-const ONE: Bounds = Bounds { running: 1, queued: 9 };
-const MANY: Bounds = Bounds { running: 9, queued: 9 };
+const ONE: Bounds = Bounds { running: 1, ..MANY };
+const MANY: Bounds = Bounds { running: 9, queued: 9, bytes: u64::MAX };
 
-/// A limiter and a quota that together let one in at a time.
+/// A limiter, a quota and perhaps a tenant that together let one in at a time.
 struct Model {
     limiter: Limiter,
     quota: Arc<Quota>,
+    tenant: Option<Arc<Tenant>>,
     /// Loom fails the model if two touch it without an ordering between them.
     visits: UnsafeCell<()>,
 }
@@ -26,24 +27,39 @@ struct Model {
 fn check(queued: usize, scenario: fn(&Arc<Model>)) {
     for (limiter, quota) in [(ONE, MANY), (MANY, ONE)] {
         crate::model(move || {
-            #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads share one of the OS")]
-            let model = Arc::new(Model {
-                limiter: Limiter::new(Bounds { queued, ..limiter }),
-                quota: Arc::new(Quota::new(quota)),
-                visits: UnsafeCell::new(()),
-            });
+            let model = Model::new(Bounds { queued, ..limiter }, quota, None);
             scenario(&model);
-            assert_eq!(model.limiter.running(), 0);
-            assert!(model.limiter.is_closed() || model.limiter.try_acquire(&model.quota).is_some());
+            assert_eq!((model.limiter.running(), model.limiter.bytes()), (0, 0));
+            let newcomer = model.applicant(Priority::Normal);
+            assert!(model.limiter.is_closed() || model.limiter.try_acquire(&newcomer).is_some());
         });
     }
 }
 
 impl Model {
+    #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads share one of the OS")]
+    fn new(limiter: Bounds, quota: Bounds, tenant: Option<Tenant>) -> Arc<Self> {
+        Arc::new(Self {
+            limiter: Limiter::new(limiter),
+            quota: Arc::new(Quota::new(quota, Some(Footprints::new(quota, limiter, None)))),
+            tenant: tenant.map(Arc::new),
+            visits: UnsafeCell::new(()),
+        })
+    }
+
+    fn applicant(&self, priority: Priority) -> Applicant<'_> {
+        let tenant = self.tenant.as_ref();
+        Applicant { quota: &self.quota, tenant, share: Share::of(tenant), priority, input_bytes: 0 }
+    }
+
     fn arrive(&self, priority: Priority, if_busy: IfBusy) -> Result<Permit, Refusal> {
-        let join =
-            || self.limiter.enqueue(&self.quota, priority, if_busy, None).map(Permit::Queued);
-        self.limiter.try_acquire(&self.quota).map_or_else(join, Ok)
+        let applicant = self.applicant(priority);
+        let join = || self.limiter.enqueue(&applicant, if_busy, 0, None).map(Permit::Queued);
+        self.limiter.try_acquire(&applicant).map_or_else(join, Ok)
+    }
+
+    fn leave(&self, permit: Permit) {
+        self.limiter.release(&self.quota, self.tenant.as_deref(), permit);
     }
 
     fn queue(&self) -> Permit {
@@ -53,13 +69,13 @@ impl Model {
     /// Waits for the permit's turn, and leaves. Returns whether it got in.
     fn visit(&self, permit: Permit) -> bool {
         let is_admitted = match &permit {
-            Permit::Granted => true,
-            Permit::Queued(ticket) => block_on(ticket.decided()) == Status::Admitted,
+            Permit::Granted(_) => true,
+            Permit::Queued(ticket) => matches!(block_on(ticket.decided()), Status::Admitted(_)),
         };
         if is_admitted {
             self.visits.with_mut(|_| {});
         }
-        self.limiter.release(&self.quota, permit);
+        self.leave(permit);
         is_admitted
     }
 
@@ -83,10 +99,33 @@ fn newcomers_who_race_a_leaver_all_get_in_one_at_a_time() {
 }
 
 #[test]
+fn a_newcomer_who_waits_for_bytes_gets_in_when_they_are_refunded() {
+    crate::model(|| {
+        let model = Model::new(Bounds { bytes: 1000, ..MANY }, MANY, None);
+        let inside = model.queue();
+        assert_eq!(inside.bytes(), Some(1000));
+        let newcomer = model.spawn(|model| model.visit(model.queue()));
+        assert!(model.visit(inside) && newcomer.join().unwrap());
+        assert_eq!(model.limiter.bytes(), 0);
+    });
+}
+
+#[test]
+fn a_newcomer_who_waits_for_its_tenant_gets_in_when_that_has_room() {
+    crate::model(|| {
+        let model = Model::new(MANY, MANY, Some(Tenant::new("a".into(), 1, 1, ONE, Box::new(()))));
+        let inside = model.queue();
+        let newcomer = model.spawn(|model| model.visit(model.queue()));
+        assert!(model.visit(inside) && newcomer.join().unwrap());
+        assert_eq!(model.limiter.running(), 0);
+    });
+}
+
+#[test]
 fn a_waiter_who_gives_up_as_it_is_admitted_passes_its_place_on() {
     check(9, |model| {
         let [inside, quitter, last] = [(); 3].map(|()| model.queue());
-        let quitting = model.spawn(|model| model.limiter.release(&model.quota, quitter));
+        let quitting = model.spawn(|model| model.leave(quitter));
         let waiting = model.spawn(|model| model.visit(last));
         model.visit(inside);
         quitting.join().unwrap();

@@ -3,6 +3,10 @@
 
 #![expect(dead_code, reason = "the executor uses more of these files than the models do")]
 
+#[path = "../../src/limit/fair_queue.rs"]
+mod fair_queue;
+#[path = "../../src/limit/footprints.rs"]
+mod footprints;
 #[path = "../../src/run/lifecycle.rs"]
 mod lifecycle;
 #[path = "../../src/limit/limiter.rs"]
@@ -11,8 +15,12 @@ mod limiter;
 mod mailbox;
 #[path = "../../src/limit/options.rs"]
 mod options;
+#[path = "../../src/limit/quota.rs"]
+mod quota;
 #[path = "../../src/run/state_pool.rs"]
 mod state_pool;
+#[path = "../../src/limit/tenant.rs"]
+mod tenant;
 #[path = "../../src/limit/ticket.rs"]
 mod ticket;
 #[path = "../../src/limit/wait_queue.rs"]
@@ -22,10 +30,12 @@ mod admission;
 mod runs;
 mod states;
 
-use limiter::OnGrant;
+use footprints::Footprints;
+use limiter::{Applicant, OnGrant};
 use options::{IfBusy, Priority};
+use quota::{Bounds, Quota};
+use tenant::{Share, Tenant};
 use ticket::{Status, Ticket};
-use wait_queue::{Bounds, Quota};
 
 mod sync {
     pub(crate) use loom::sync::atomic;

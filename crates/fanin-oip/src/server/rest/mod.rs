@@ -14,7 +14,7 @@ use serde_json::json;
 
 use super::Server;
 use super::gate::Purpose;
-use super::models::{Model, server_metadata};
+use super::models::{Model, server_metadata, tenant};
 use super::refusal::Refusal;
 use crate::wire::sized;
 
@@ -125,7 +125,7 @@ async fn infer(State(server): State<Server>, Path(named): Path<Named>, request: 
         None => request::parse(body, json_length, limit),
     };
     let (inference, wishes) = sized(body.len(), move || parse(&body)).await?;
-    let answer = server.infer(model, inference).await?;
+    let answer = server.infer(model, inference, tenant(&head.headers)?).await?;
     // Printing a number takes about as long as copying sixteen bytes.
     let size = answer.outputs.iter().map(|(_, tensor)| tensor.len().saturating_mul(16)).sum();
     sized(size, move || response::write(&named.name, &answer, &wishes, &held)).await

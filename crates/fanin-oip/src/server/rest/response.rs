@@ -1,5 +1,7 @@
 //! The body of an inference's answer.
 
+use std::collections::BTreeMap;
+
 use axum::response::{IntoResponse, Response};
 use fanin::{DType, Element, Number, Tensor, with_element};
 use http::header;
@@ -9,7 +11,7 @@ use serde::{Serialize, Serializer};
 use super::JSON_LENGTH;
 use super::request::Wishes;
 use crate::server::gate::Held;
-use crate::server::models::Answer;
+use crate::server::models::{Answer, FAILURES};
 use crate::server::refusal::Refusal;
 use crate::wire::{to_raw, type_name};
 
@@ -19,6 +21,8 @@ struct Body<'a> {
     model_version: &'a str,
     #[serde(skip_serializing_if = "Option::is_none")]
     id: Option<&'a str>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    parameters: BTreeMap<&'a str, &'a str>,
     outputs: Vec<Output<'a>>,
 }
 
@@ -61,8 +65,14 @@ pub(super) fn write(
             contents,
         });
     }
-    let body =
-        Body { model_name, model_version: &answer.version, id: wishes.id.as_deref(), outputs };
+    let parameters = answer.failures.iter().map(|text| (FAILURES, &**text)).collect();
+    let body = Body {
+        model_name,
+        model_version: &answer.version,
+        id: wishes.id.as_deref(),
+        parameters,
+        outputs,
+    };
     let mut memory = answer.hold(most_bytes)?;
     // With room for the names and shapes, so that it does not grow by doubling.
     let mut bytes = Vec::with_capacity(most_bytes + 256 * (1 + body.outputs.len()));

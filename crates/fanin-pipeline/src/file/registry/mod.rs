@@ -16,8 +16,9 @@ use super::source::unknown;
 use crate::engine::{Engine, Options};
 use crate::steps;
 
-/// The step that merges branches, which needs no program.
-pub(super) const MERGE: &str = "first-present";
+/// The steps that merge branches, which need no program.
+const MERGES: [&str; 2] = ["first-present", RACE];
+pub(super) const RACE: &str = "first-ok";
 
 type Makers<T> = IndexMap<String, Maker<T>>;
 type Maker<T> = Arc<dyn Fn(&mut Settings<'_>) -> anyhow::Result<T> + Send + Sync>;
@@ -138,9 +139,9 @@ impl Registry {
         let name: String = node.require("step")?;
         match self.steps.get(&name) {
             Some(make) => make(node).map(Some).map_err(|cause| node.locate(cause)),
-            None if name == MERGE => Ok(None),
+            None if MERGES.contains(&name.as_str()) => Ok(None),
             None => {
-                let known = self.steps.keys().map(String::as_str).chain([MERGE]);
+                let known = self.steps.keys().map(String::as_str).chain(MERGES);
                 Err(node.error_at("step", unknown("step", &name, known)))
             }
         }

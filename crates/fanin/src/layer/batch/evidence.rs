@@ -6,7 +6,8 @@
 
 use parking_lot::Mutex;
 
-use super::layout::{BatchShape, Extents, Layout, dims, extent_in};
+use super::layout::{BatchShape, Layout, dims, extent_in};
+use crate::layer::copy::Extents;
 use crate::{Call, Port, Reply, Signature, Tensor};
 
 pub(super) struct Evidence {

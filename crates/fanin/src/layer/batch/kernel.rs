@@ -13,13 +13,12 @@ use super::rows;
 use super::shared::{BatchKernel, BatchMember, Outcome};
 use crate::base::error;
 use crate::layer::ReservedSlot;
+use crate::layer::copy::MOST_EMPTY_ROWS;
 use crate::{Call, Data, Kernel, KernelInfo, Reply, async_trait};
 
 /// How many parts of one split call queue at once: enough for replicas, and few enough for other calls
 /// to get in between.
 const PIECES_AT_ONCE: usize = 8;
-/// Rows without elements take no memory, so nothing else limits how many calls they could be split into.
-const MOST_EMPTY_ROWS: usize = 1 << 16;
 
 pub(super) struct Batched(pub(super) BatchQueue);
 
@@ -52,8 +51,11 @@ impl Kernel for Batched {
         let pieces = self.call_in_pieces(&call, &shape).await;
         // Pieces that were all of one size prove nothing.
         if pieces.is_ok() && max_rows > 1 && evidence.as_ref().is_some_and(|it| !it.proves_rows()) {
-            self.call_alone(layout.piece(&call, 0..1)?, &BatchShape { rows: 1, ..shape.clone() })
-                .await?;
+            self.call_alone(
+                layout.piece(&call, shape.rows, 0..1)?,
+                &BatchShape { rows: 1, ..shape.clone() },
+            )
+            .await?;
         }
         if !follows_rows() {
             return inner.call(call).await;
@@ -84,7 +86,7 @@ impl Batched {
             // A kernel that is always ready would otherwise keep the worker until the last piece.
             tokio::task::coop::consume_budget().await;
             let rows = most.min(shape.rows - start);
-            let piece = self.0.kernel.layout.piece(whole, start..start + rows)?;
+            let piece = self.0.kernel.layout.piece(whole, shape.rows, start..start + rows)?;
             let reply = self.submit(piece, BatchShape { rows, ..shape.clone() }).await?;
             anyhow::Ok(reply.into_iter().collect())
         };

@@ -3,37 +3,39 @@
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
-use smallvec::SmallVec;
 
 use super::Batching;
 use crate::base::{error, listing};
 use crate::layer::Site;
-use crate::{Call, Dim, Port, Result, Signature, Spec, Tensor};
+use crate::layer::copy::{Extents, Side};
+use crate::{Call, Dim, Port, Result, Signature, Spec, Tensor, Type};
 
 /// For each axis, which of the padded dimensions it is. Empty if that is not known.
 pub(super) type Axes = Vec<Option<usize>>;
-pub(super) type Extents = SmallVec<[usize; 4]>;
 
 pub(super) struct Layout {
     pub(super) inputs: Vec<Input>,
     pub(super) outputs: Vec<Axes>,
     padded_dims: usize,
+    pub(super) side: Side,
     /// Whether an output is hinted to have a number of rows that could be mistaken for a batch's.
     pub(super) has_doubtful_rows: bool,
 }
 
 pub(super) struct Input {
     name: Arc<str>,
-    kind: Kind,
+    pub(super) kind: Kind,
     pub(super) axes: Axes,
     pub(super) filler: Option<Tensor>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+pub(super) enum Kind {
     Rows,
     Shared,
     Constant,
+    /// Each member keeps its own, and the batch has none.
+    Channel,
 }
 
 /// How large a call or a batch is.
@@ -104,6 +106,7 @@ impl Layout {
             let kind = match wired {
                 Some(wired) if wired.is_constant => Kind::Constant,
                 None => Kind::Constant,
+                _ if matches!(port.ty(), Type::Channel(_)) => Kind::Channel,
                 _ if port.ty().spec().is_none() => {
                     bail!("input {name:?} cannot be batched: it is {}", port.ty())
                 }
@@ -139,7 +142,7 @@ impl Layout {
         });
         let (outputs, padded_dims) =
             (outputs.iter().map(axes).collect(), options.padded_dims.len());
-        let layout = Self { inputs, outputs, padded_dims, has_doubtful_rows };
+        let layout = Self { inputs, outputs, padded_dims, side: options.side, has_doubtful_rows };
         if padded_dims > 0 && !has_doubtful_rows {
             let signature = signature.context("padding needs a kernel with a signature")?;
             layout.check_padding(options, signature)?;
@@ -237,7 +240,10 @@ impl Layout {
                         && batch.apply(a.shape(), &input.axes)
                             == batch.apply(b.shape(), &input.axes)
                 }
-                _ => input.kind == Kind::Constant || tensor(ours) == tensor(theirs),
+                _ => {
+                    matches!(input.kind, Kind::Constant | Kind::Channel)
+                        || tensor(ours) == tensor(theirs)
+                }
             }
         })
     }

@@ -16,6 +16,7 @@ use std::time::Duration;
 use self::evidence::Evidence;
 use self::queue::BatchQueue;
 use self::shared::BatchKernel;
+use super::copy::Side;
 use super::{Layer, Site};
 use crate::{Element, Kernel, Tensor};
 
@@ -37,6 +38,8 @@ use crate::{Element, Kernel, Tensor};
 #[must_use]
 pub struct Batching {
     max_rows: usize,
+    max_size: usize,
+    side: Side,
     padded_dims: Vec<Arc<str>>,
     padding_budget: usize,
     fillers: Vec<(Arc<str>, Tensor)>,
@@ -50,6 +53,8 @@ impl Batching {
     pub fn new(max_rows: usize) -> Self {
         Self {
             max_rows,
+            max_size: usize::MAX,
+            side: Side::End,
             padded_dims: Vec::new(),
             padding_budget: 0,
             fillers: Vec::new(),
@@ -57,6 +62,14 @@ impl Batching {
             wait: Duration::ZERO,
             isolates: true,
         }
+    }
+
+    /// Joins calls only while their [sizes](crate::Call::size) add up to no more than `size`, as for a budget of tokens.
+    /// A larger call goes in alone. Padding counts too, unless the node
+    /// [states](crate::graph::NodeBuilder::work_size) its sizes.
+    pub fn max_size(mut self, size: usize) -> Self {
+        self.max_size = size;
+        self
     }
 
     /// Also joins calls that differ in the dimensions that the kernel's signature calls `dims`. Inputs
@@ -73,6 +86,13 @@ impl Batching {
     ) -> Self {
         self.padded_dims = dims.into_iter().map(Into::into).collect();
         self.padding_budget = budget;
+        self
+    }
+
+    /// Pads and trims at the start of each padded dimension, in place of its end, as a decoder needs that reads its answer
+    /// at the last position.
+    pub fn pad_at_start(mut self) -> Self {
+        self.side = Side::Start;
         self
     }
 

@@ -105,12 +105,16 @@ impl BatchQueue {
                 continue;
             }
             let Some(left) = time_for(call).map(|left| left.min(tightest)) else { continue };
-            let cost = || slot.likely_cost((size + call.size()).saturating_add(padding));
+            let unpadded = size.saturating_add(call.size());
+            let work =
+                unpadded.saturating_add(if call.stated_size().is_some() { 0 } else { padding });
+            let cost = || slot.likely_cost(work);
             let is_late = left < Duration::MAX && cost().is_some_and(|cost| cost >= left);
-            if is_late || !site.suits(slot, call) || call.is_cancelled() {
+            if work > options.max_size || is_late || !site.suits(slot, call) || call.is_cancelled()
+            {
                 continue;
             }
-            (shape, real, size, tightest) = (grown, grown_real, size + call.size(), left);
+            (shape, real, size, tightest) = (grown, grown_real, unpadded, left);
             chosen.push(position);
         }
         chosen

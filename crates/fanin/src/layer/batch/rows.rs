@@ -2,21 +2,12 @@
 
 use std::ops::Range;
 
-use super::layout::{Axes, BatchShape, Extents, Input, Layout, dims, extent_in};
-use crate::base::{Tasks, error};
-use crate::{Call, Data, Error, Port, Reply, Result, Signature, Spec, Tensor, TensorMut};
+use super::layout::{Axes, BatchShape, Input, Kind, Layout, dims, extent_in};
+use crate::base::error;
+use crate::layer::copy::{Extents, Side, Stack, assemble, stack};
+use crate::{Call, Data, Error, Port, Reply, Result, Signature, Spec, Tensor};
 
-/// Copying more elements than this would hold up a Tokio worker for over about 100 µs.
-const COPIED_IN_PLACE: usize = 1 << 17;
 const NO_AXES: &Axes = &Vec::new();
-
-pub(super) async fn copying<T: Send + 'static>(
-    tasks: &Tasks,
-    elements: usize,
-    copy: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
-) -> anyhow::Result<T> {
-    if elements <= COPIED_IN_PLACE { copy() } else { tasks.spawn_blocking(copy).await? }
-}
 
 fn input_or_absent(call: &Call, index: usize) -> Data {
     call.data(index).cloned().unwrap_or_else(|_| Data::absent())
@@ -27,25 +18,44 @@ impl Layout {
     pub(super) fn join(&self, members: &[Call], batch: &BatchShape) -> anyhow::Result<Vec<Data>> {
         let join = |(index, input): (usize, &Input)| {
             let Some(first) = self.rows_at(&members[0], index) else {
-                return Ok(input_or_absent(&members[0], index));
+                let is_own = input.kind == Kind::Channel;
+                return Ok(if is_own {
+                    Data::absent()
+                } else {
+                    input_or_absent(&members[0], index)
+                });
             };
             let shape = batch.apply(first.shape(), &input.axes);
             let mut joined = members[0].alloc_input(index, first.dtype(), shape)?;
             if let Some(filler) = &input.filler {
                 joined.fill(filler)?;
             }
-            stack(joined, members.iter().filter_map(|member| self.rows_at(member, index)))
+            stack(
+                joined,
+                members.iter().filter_map(|member| self.rows_at(member, index)),
+                self.side,
+            )
         };
         self.inputs.iter().enumerate().map(join).collect()
     }
 
-    /// A call for some of `call`'s rows.
-    pub(super) fn piece(&self, call: &Call, rows: Range<usize>) -> anyhow::Result<Call> {
+    /// A call for some of the `count` rows of `call`.
+    pub(super) fn piece(
+        &self,
+        call: &Call,
+        count: usize,
+        rows: Range<usize>,
+    ) -> anyhow::Result<Call> {
         let input = |index| match self.rows_at(call, index) {
             Some(tensor) => tensor.rows(rows.clone()).map(Data::from),
             None => Ok(input_or_absent(call, index)),
         };
-        Ok(call.with_inputs((0..self.inputs.len()).map(input).collect::<Result<Vec<_>, _>>()?))
+        let piece =
+            call.with_inputs((0..self.inputs.len()).map(input).collect::<Result<Vec<_>, _>>()?);
+        Ok(match call.stated_size() {
+            Some(size) => piece.with_size(size.div_ceil(count).saturating_mul(rows.len())),
+            None => piece,
+        })
     }
 
     /// The outputs, if they follow a call shaped as `batch`.
@@ -88,11 +98,11 @@ impl Layout {
             let rows = tensor.rows(first_row..first_row + batch.rows)?;
             let shape = batch.apply(rows.shape(), self.output_axes(index, batch));
             if *shape != *rows.shape() {
-                trims.push((index, shape, vec![rows.clone()]));
+                trims.push(Stack { index, shape, parts: vec![rows.clone()] });
             }
             parts.push(rows.into());
         }
-        assemble(call, parts, trims).await
+        assemble(call, parts, trims, self.side).await
     }
 
     fn output_axes(&self, index: usize, batch: &BatchShape) -> &Axes {
@@ -121,46 +131,10 @@ pub(super) async fn rejoin(
     let batch = BatchShape::of_rows(rows);
     let stacks = pieces[0].iter().enumerate().filter_map(|(index, output)| {
         let shape = batch.apply(output.get::<Tensor>()?.shape(), NO_AXES);
-        Some((
-            index,
-            shape,
-            pieces.iter().filter_map(|piece| piece[index].get().cloned()).collect(),
-        ))
+        let parts = pieces.iter().filter_map(|piece| piece[index].get().cloned()).collect();
+        Some(Stack { index, shape, parts })
     });
-    assemble(call, pieces[0].clone(), stacks.collect()).await
-}
-
-/// `outputs`, with each of `stacks` in place of one: a tensor of that shape, with those tensors' rows.
-async fn assemble(
-    call: Call,
-    mut outputs: Vec<Data>,
-    mut stacks: Vec<(usize, Extents, Vec<Tensor>)>,
-) -> anyhow::Result<Reply> {
-    let mut elements = 0;
-    for tensor in stacks.iter_mut().flat_map(|(_, _, tensors)| tensors) {
-        elements += tensor.len();
-        *tensor = tensor.to_host().await.map_err(|cause| error!(TransferFailed, "{cause}"))?;
-    }
-    let tasks = call.resources().tasks.clone();
-    let copy = move || {
-        for (index, shape, tensors) in stacks {
-            outputs[index] = stack(call.alloc_output(index, tensors[0].dtype(), shape)?, &tensors)?;
-        }
-        Ok(outputs.into())
-    };
-    copying(&tasks, elements, copy).await
-}
-
-fn stack<'a>(
-    mut target: TensorMut,
-    tensors: impl IntoIterator<Item = &'a Tensor>,
-) -> anyhow::Result<Data> {
-    let mut row = 0;
-    for tensor in tensors {
-        target.paste(row, tensor)?;
-        row += tensor.shape()[0];
-    }
-    Ok(target.into())
+    assemble(call, pieces[0].clone(), stacks.collect(), Side::End).await
 }
 
 /// The outputs for a call without rows. An extent that only the kernel could tell is zero.

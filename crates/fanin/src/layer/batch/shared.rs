@@ -15,10 +15,11 @@ use tokio::sync::oneshot;
 
 use super::evidence::Evidence;
 use super::layout::{BatchShape, Layout};
-use super::rows;
 use crate::base::{is_single_threaded, sleep_if_possible};
 use crate::device::STALL_LIMIT;
 use crate::layer::ReservedSlot;
+use crate::layer::copy::copying;
+use crate::observe::Counter;
 use crate::{Call, Data, Error, Kernel, Reply, Result};
 
 /// What all batches of one node have in common.
@@ -122,7 +123,7 @@ impl BatchKernel {
             move || Ok(leader.with_inputs(kernel.layout.join(leader.members(), &whole)?))
         };
         let mut calling = pin!(async {
-            let merged = rows::copying(&leader.resources().tasks, elements, join).await?;
+            let merged = copying(&leader.resources().tasks, elements, join).await?;
             inner
                 .call(if let Some(slot) = slot {
                     merged.with_slot(slot)
@@ -161,14 +162,13 @@ impl BatchKernel {
         let (node, members) = (failed.node(), shapes.len());
         if !failed.is_cancelled() {
             tracing::warn!(node, members, "a batch failed: {error:#}");
-            if let Some(probe) = &failed.params().probe {
-                probe.batch_failed(failed.node_id());
-            }
+            failed.count(Counter::FailedBatch, 1);
         }
         if error.is_transient() {
             return Outcome::Failed(error);
         }
-        if !self.isolates {
+        // Those that have emitted cannot be tried again.
+        if !self.isolates || failed.members().iter().all(Call::has_emitted) {
             let message = format!("a batch that {members} calls shared failed: {error}");
             return Outcome::Failed(anyhow::Error::new(error).context(message).into());
         }

@@ -29,7 +29,11 @@ pub(super) fn write(out: &mut impl Write, events: &[Event], dropped: u64) -> io:
     }
     for child in sorted.iter().filter(|event| event.phase == Phase::Node) {
         for from in child.parents.iter().filter_map(|parent| nodes.get(&(child.serial, parent))) {
-            file.arrow(from, &nodes[&(child.serial, &child.name)])?;
+            // A race does not wait for its losers.
+            let to = &nodes[&(child.serial, &child.name)];
+            if from.end <= to.start + GRAIN {
+                file.arrow(from, to)?;
+            }
         }
     }
     writeln!(out, "\n]}}")?;
@@ -77,6 +81,11 @@ impl<W: Write> File<'_, W> {
                 ("compute", format!("device {place}"), format!("{name} computes"))
             }
             (Phase::Job, name) => ("job", format!("thread {place}"), format!("{name} works")),
+            (Phase::Mark, name) => (
+                "mark",
+                format!("graph {graph}"),
+                format!("{}: {name}", event.node.as_deref().unwrap_or_default()),
+            ),
             (Phase::Custom, name) => ("custom", format!("thread {place}"), name.to_string()),
         };
         let end = start + event.duration.as_nanos().max(GRAIN);
@@ -159,8 +168,9 @@ struct Args<'a>(&'a Event);
 
 impl fmt::Display for Args<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Event { graph, run_id, node, place, members, error, .. } = self.0;
+        let Event { graph, run_id, tenant, node, place, members, error, .. } = self.0;
         write!(f, r#"{{"graph":{},"run":"{run_id}""#, Text(graph))?;
+        tenant.iter().try_for_each(|tenant| write!(f, r#","tenant":{}"#, Text(tenant)))?;
         node.iter().try_for_each(|node| write!(f, r#","node":{}"#, Text(node)))?;
         place.iter().try_for_each(|place| write!(f, r#","on":{}"#, Text(place)))?;
         error.iter().try_for_each(|error| write!(f, r#","error":"{error:?}""#))?;

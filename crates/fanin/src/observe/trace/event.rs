@@ -11,7 +11,7 @@ use crate::{ErrorKind, RunId};
 pub enum Level {
     /// Runs, and their wait for admission.
     Runs,
-    /// Nodes, their waits for a device, their copies and their calls.
+    /// Nodes, their waits for a device, their copies, their calls and their [marks](Phase::Mark).
     Nodes,
     /// Jobs on threads, and what kernels [mark themselves](crate::Call::span).
     Kernels,
@@ -37,13 +37,15 @@ pub enum Phase {
     Job,
     /// What a kernel has marked.
     Custom,
+    /// A moment in a node, by its name: `cache hit`, `cache miss`, `hedge` or `emit`.
+    Mark,
 }
 
 impl Phase {
     pub(super) fn level(self) -> Level {
         match self {
             Self::Run | Self::Admission => Level::Runs,
-            Self::Node | Self::Wait | Self::Copy | Self::Compute => Level::Nodes,
+            Self::Node | Self::Wait | Self::Copy | Self::Compute | Self::Mark => Level::Nodes,
             Self::Job | Self::Custom => Level::Kernels,
         }
     }
@@ -61,6 +63,8 @@ pub struct Event {
     pub graph: Arc<str>,
     /// Its run. For a batch, the first of the members that the trace follows.
     pub run_id: RunId,
+    /// The [tenant](crate::Request::tenant) of that run.
+    pub tenant: Option<Arc<str>>,
     /// Its node, if it has one.
     pub node: Option<Arc<str>>,
     /// The device of a wait or a call, or the thread of a job or a kernel's own event.
@@ -71,7 +75,7 @@ pub struct Event {
     pub duration: Duration,
     /// How many runs shared it: more than one for a batch.
     pub members: usize,
-    /// How a run or a node failed.
+    /// How a run or a node failed. A node that has lost a race is `Cancelled`.
     pub error: Option<ErrorKind>,
     /// Whether it is a node that did not run, because of a condition or an absent input.
     pub is_skipped: bool,

@@ -5,6 +5,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{Event, Phase};
+use crate::ErrorKind;
 
 /// What [`Trace::summary`](super::Trace::summary) gives. `{}` prints it as tables.
 #[derive(Clone, Debug)]
@@ -112,10 +113,15 @@ fn critical_path(events: &[&Event]) -> Vec<String> {
     // Events stand in the order of their ends, so a later position means a later end.
     let nodes: Vec<_> = events.iter().filter(|event| event.phase == Phase::Node).collect();
     let positions: HashMap<_, _> = nodes.iter().map(|it| (it.serial, &it.name)).zip(0..).collect();
-    let last_of_run: HashMap<_, usize> = nodes.iter().map(|it| it.serial).zip(0..).collect();
+    // The losers of a race end after it.
+    let waited_for = nodes.iter().zip(0..).filter(|(it, _)| it.error != Some(ErrorKind::Cancelled));
+    let last_of_run: HashMap<_, usize> = waited_for.map(|(it, at)| (it.serial, at)).collect();
     let last_parent = |&child: &usize| {
         let Event { serial, parents, .. } = nodes[child];
-        parents.iter().filter_map(|name| positions.get(&(*serial, name))).copied().max()
+        let parents = parents.iter().filter_map(|name| positions.get(&(*serial, name))).copied();
+        parents
+            .filter(|&parent| parent < child && nodes[parent].error != Some(ErrorKind::Cancelled))
+            .max()
     };
     let mut counts = BTreeMap::<Vec<_>, u32>::new();
     for last in last_of_run.into_values() {

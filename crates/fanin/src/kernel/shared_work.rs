@@ -1,0 +1,78 @@
+//! A call that belongs to none of the runs that wait for it, and what is learnt about its result on the way.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::Error;
+
+/// Whether one version of a plan has been replaced.
+#[derive(Clone, Default)]
+pub(crate) struct Replaced(Arc<AtomicBool>);
+
+impl Replaced {
+    pub(crate) fn set(&self) {
+        self.0.store(true, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> bool {
+        self.0.load(Relaxed)
+    }
+}
+
+pub(crate) struct SharedWork {
+    /// Whether the call sees the context of the run that started it.
+    pub(super) has_context: bool,
+    /// The latest deadline of those who wait. `None` once one of them must not be refused early.
+    wanted_until: Mutex<Option<Instant>>,
+    findings: Mutex<Findings>,
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Findings {
+    /// What has failed inside the call without failing it.
+    pub(crate) failures: Vec<Error>,
+    /// The versions of plans that it has run.
+    pub(crate) versions: Vec<Replaced>,
+}
+
+impl SharedWork {
+    pub(crate) fn new(has_context: bool, wanted_until: Option<Instant>) -> Arc<Self> {
+        Arc::new(Self {
+            has_context,
+            wanted_until: wanted_until.into(),
+            findings: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn add_waiter(&self, wanted_until: Option<Instant>) {
+        let mut latest = self.wanted_until.lock();
+        *latest = latest.zip(wanted_until).map(|(a, b)| a.max(b));
+    }
+
+    pub(super) fn wanted_until(&self) -> Option<Instant> {
+        *self.wanted_until.lock()
+    }
+
+    pub(super) fn add_failure(&self, error: Error) {
+        self.findings.lock().failures.push(error);
+    }
+
+    pub(crate) fn add_version(&self, version: &Replaced) {
+        let versions = &mut self.findings.lock().versions;
+        if !versions.iter().any(|known| Arc::ptr_eq(&known.0, &version.0)) {
+            versions.push(version.clone());
+        }
+    }
+
+    pub(crate) fn is_outdated(&self) -> bool {
+        self.findings.lock().versions.iter().any(Replaced::get)
+    }
+
+    pub(crate) fn findings(&self) -> Findings {
+        self.findings.lock().clone()
+    }
+}

@@ -1,0 +1,249 @@
+//! Items and outputs that reach the caller while a run goes on.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::SeqCst;
+
+use fanin::graph::NodeBuilder;
+use fanin::{
+    Batching, Call, ErrorKind, Graph, Inputs, Plan, Program, Request, Retry, RunStream, Spec,
+    Tensor,
+};
+use futures::{StreamExt, TryStreamExt};
+use tokio::time::sleep;
+
+use crate::support::*;
+
+/// Emits the numbers below `n` to `items`, and counts in `sent` how many have gone. It then fails if `n` is 3.
+fn counter(
+    sent: &Arc<AtomicU32>,
+    options: impl FnOnce(NodeBuilder<'_>) -> NodeBuilder<'_> + Send + Sync + 'static,
+) -> fanin::GraphBuilder {
+    let (mut graph, sent) = (Graph::builder("count"), sent.clone());
+    let (n, items) = (graph.input_value::<u32>("n"), graph.channel::<u32>("items"));
+    let total = graph.task("count", (n, items).with(options), async move |(n, items), _| {
+        for item in 0..n {
+            items.emit(item).await?;
+            sent.fetch_add(1, SeqCst);
+        }
+        if n == 3 { Err(unavailable()) } else { Ok(n) }
+    });
+    graph.output("total", total);
+    graph
+}
+
+fn n(n: u32) -> Request {
+    Request::new().value("n", n)
+}
+
+fn stream(plan: &Plan, request: Request) -> RunStream<u32> {
+    plan.run_streaming(request, "items")
+}
+
+async fn all(stream: &mut RunStream<u32>) -> Vec<Result<u32, ErrorKind>> {
+    stream.map_err(|error| error.kind()).collect().await
+}
+
+#[tokio::test(start_paused = true)]
+async fn items_come_in_order_with_back_pressure_and_then_the_result() {
+    let sent = Arc::default();
+    let plan = load(counter(&sent, |node| node)).await;
+    let mut items = stream(&plan, n(100));
+    settle().await;
+    assert_eq!(sent.load(SeqCst), 32);
+    assert_eq!(all(&mut items).await, (0..100).map(Ok).collect::<Vec<_>>());
+    assert_eq!(items.finish().await.unwrap().take::<u32>("total").unwrap(), 100);
+    assert_eq!(node_metrics(&plan, "count").emitted_items, 100);
+
+    // Neither a caller who skips the items nor one who never asks for them holds the run up.
+    assert!(stream(&plan, n(100)).finish().await.is_ok() && plan.run(n(100)).await.is_ok());
+    assert!(plan.graph().inputs().map(|it| it.name()).eq(["n"]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_error_follows_the_items_before_it_and_nothing_is_emitted_twice() {
+    let sent = Arc::default();
+    let plan = load(counter(&sent, |node| node.retry(Retry::new(5)))).await;
+    let mut items = stream(&plan, n(3));
+    assert_eq!(all(&mut items).await, [Ok(0), Ok(1), Ok(2), Err(ErrorKind::Unavailable)]);
+    assert_eq!((kind(items.finish().await), sent.load(SeqCst)), (ErrorKind::Unavailable, 3));
+    // Nobody has seen the items of a plain run, so it is retried.
+    assert_eq!(
+        (kind(plan.run(n(3)).await), sent.load(SeqCst)),
+        (ErrorKind::Unavailable, 3 + 5 * 3)
+    );
+
+    let wrong = plan.run_streaming::<String>(n(1), "items").finish().await;
+    let message =
+        r#"input "items": expected a channel of u32, got a channel of alloc::string::String"#;
+    assert_error(wrong, ErrorKind::InvalidInput, message);
+}
+
+#[tokio::test(start_paused = true)]
+async fn dropping_the_stream_cancels_the_run_and_a_reader_who_stops_meets_the_deadline() {
+    let plan = load(counter(&Arc::default(), |node| node)).await;
+    let (dropped, mut ignored) = (stream(&plan, n(100)), stream(&plan, n(100).timeout(SECOND)));
+    settle().await;
+    drop(dropped);
+    assert_eq!(timed(plan.executor().shutdown()).await.1, 999);
+    let items = all(&mut ignored).await;
+    assert_eq!((items.len(), items[32]), (33, Err(ErrorKind::DeadlineExceeded)));
+}
+
+#[tokio::test]
+async fn a_blocking_closure_emits_until_its_reader_has_gone() {
+    let mut graph = Graph::builder("endless");
+    let items = graph.channel::<u32>("items");
+    let done = graph
+        .blocking("count", items, |items, _| Ok((0..).try_for_each(|n| items.blocking_emit(n))?));
+    graph.output("done", done);
+    let plan = load(graph).await;
+    let first: Vec<_> =
+        plan.run_streaming(Request::new(), items).take(100).try_collect().await.unwrap();
+    assert!(first.into_iter().eq(0..100));
+    plan.executor().shutdown().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn of_two_hedged_attempts_only_the_first_to_emit_does() {
+    let (mut graph, attempts) = (Graph::builder("hedged"), Arc::new(AtomicU32::new(0)));
+    let items = graph.channel::<u32>("items");
+    let winner = graph.task("a", items.with(|node| node.hedge(10 * MS)), async move |items, _| {
+        let attempt = attempts.fetch_add(1, SeqCst);
+        sleep([30 * MS, 5 * MS][attempt as usize]).await;
+        for _ in 0..2 {
+            items.emit(attempt).await?;
+            sleep(20 * MS).await;
+        }
+        Ok(attempt)
+    });
+    graph.output("winner", winner);
+    let mut items = stream(&load(graph).await, Request::new());
+    assert_eq!(all(&mut items).await, [Ok(1), Ok(1)]);
+    assert_eq!(items.finish().await.unwrap().take(winner).unwrap(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_member_of_a_batch_emits_to_its_own_caller_once() {
+    let mut graph = Graph::builder("batched");
+    let (rows, items) = (graph.input("x", Spec::f32().dim("n")), graph.channel::<u32>("items"));
+    let program = Program::task(async |call: Call| {
+        for member in call.members() {
+            for number in numbers(member.input(0)?) {
+                member.emitter(1)?.emit(number as u32 * 10 + call.members().len() as u32).await?;
+            }
+        }
+        anyhow::ensure!(!numbers(call.input(0)?).contains(&9.0), "not nine");
+        Ok(call.input(0)?.clone())
+    });
+    let same =
+        graph.node("a", program).batch(Batching::new(3).wait(MS)).input(rows).emits(items).output();
+    graph.output("y", same);
+    let plan = load(graph).await;
+
+    let (mut one, mut two, unread) =
+        (stream(&plan, x(1.0)), stream(&plan, x(2.0)), plan.run(x(3.0)));
+    assert_eq!(
+        (all(&mut one).await, all(&mut two).await, y(unread.await)),
+        (vec![Ok(13)], vec![Ok(23)], 3.0)
+    );
+    // The pieces of a call that is split all emit.
+    assert_eq!(
+        all(&mut stream(&plan, Request::new().input(rows, [1.0_f32; 4]))).await,
+        [Ok(11); 4]
+    );
+
+    let (mut innocent, mut guilty, unread) =
+        (stream(&plan, x(1.0)), stream(&plan, x(9.0)), plan.run(x(3.0)));
+    assert_eq!(all(&mut innocent).await, [Ok(13), Err(ErrorKind::KernelFailed)]);
+    assert_eq!(
+        (all(&mut guilty).await, y(unread.await)),
+        (vec![Ok(93), Err(ErrorKind::KernelFailed)], 3.0)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn items_pass_out_of_graphs_and_maps_whose_retries_they_stop() {
+    let sent = Arc::default();
+    let inner = counter(&sent, |node| node).build().unwrap();
+    let mut graph = Graph::builder("outer");
+    let (one, list, items) = (
+        graph.input_value::<u32>("n"),
+        graph.input_value::<Vec<u32>>("list"),
+        graph.channel::<u32>("items"),
+    );
+    let nested = graph
+        .node("nested", Program::graph(&inner))
+        .retry(Retry::new(3))
+        .input(one)
+        .emits(items)
+        .output_value::<u32>();
+    let mapped = graph
+        .map("map", &inner)
+        .each("n", list)
+        .forward("items", items)
+        .concurrency(1)
+        .collect::<u32>("total");
+    let plan = load(graph).await;
+
+    assert_eq!(
+        all(&mut stream(&plan, n(3).output(nested))).await,
+        [Ok(0), Ok(1), Ok(2), Err(ErrorKind::Unavailable)]
+    );
+    assert_eq!(sent.load(SeqCst), 3);
+    assert_eq!(
+        all(&mut stream(&plan, Request::new().value(list, vec![2, 1]).output(mapped))).await,
+        [Ok(0), Ok(1), Ok(0)]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_channel_holds_across_a_replacement_and_in_a_sequence() {
+    let mut first = Graph::builder("count");
+    let (total, items) = (first.input_value::<u32>("n"), first.channel::<u32>("items"));
+    first.output("total", total);
+    let plan = load(first).await;
+    let sequence = plan.sequence(Request::new()).await.unwrap();
+    plan.replace(&counter(&Arc::default(), |node| node).build().unwrap()).await.unwrap();
+    assert_eq!(all(&mut plan.run_streaming(n(2), items)).await, [Ok(0), Ok(1)]);
+    assert_eq!(all(&mut sequence.run_streaming(n(2), items)).await, []);
+
+    let mut without = Graph::builder("count");
+    let total = without.input_value::<u32>("n");
+    without.output("total", total);
+    let message = r#"graph "count" cannot replace "count": it has no channel "items""#;
+    assert_error(plan.replace(&without.build().unwrap()).await, ErrorKind::InvalidGraph, message);
+
+    let cached = counter(&Arc::default(), |node| node.cache(fanin::Cache::new(1 << 20)));
+    let error = plan.executor().load(&cached.build().unwrap()).await.unwrap_err();
+    assert!(error.to_string().contains("it emits to \"items\", so it cannot be cached"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_output_can_be_taken_as_soon_as_it_is_ready() {
+    let rig = Rig::new(&chain(&["a", "b"])).await;
+    rig.mock.node("a").delay(10 * MS);
+    rig.mock.node("b").delay(SECOND);
+    let request = || x(1.0).output("a").output("y");
+    let mut run = rig.plan.run(request());
+    let (early, took) = timed(run.output::<Tensor>("a")).await;
+    assert_eq!((numbers(&early.unwrap()), took), (vec![1.0], 10));
+    assert_error(
+        run.output::<Tensor>("x").await,
+        ErrorKind::InvalidInput,
+        r#"output "x" was not asked for"#,
+    );
+    assert_eq!(numbers(&run.output("y").await.unwrap()), [1.0]);
+    assert_eq!(number(&run.await.unwrap(), "a"), 1.0);
+
+    let mut run = rig.plan.run(request().timeout(100 * MS));
+    assert_eq!(
+        [kind(run.output::<Tensor>("y").await), kind(run.await)],
+        [ErrorKind::DeadlineExceeded; 2]
+    );
+
+    // An output that comes after more items than may be unread.
+    let mut items = stream(&load(counter(&Arc::default(), |node| node)).await, n(100));
+    assert_eq!(items.output::<u32>("total").await.unwrap(), 100);
+    assert_eq!(all(&mut items).await, (0..100).map(Ok).collect::<Vec<_>>());
+}
