@@ -63,7 +63,7 @@ fn pipeline_files() {
     let (folder, runtime) = (tempfile::tempdir().unwrap(), runtime());
     let path = folder.path().join("p.toml");
     std::fs::write(folder.path().join("m.onnx"), samples::dense().to_bytes()).unwrap();
-    fuzz(vec![samples::PIPELINE.into()], |case| {
+    fuzz(samples::PIPELINES.map(Vec::from).into(), |case| {
         // A download would leave the machine.
         let case: Vec<_> =
             case.iter().map(|&byte| if b":\\".contains(&byte) { b'_' } else { byte }).collect();

@@ -3,7 +3,8 @@
 use fanin::Spec;
 use fanin_onnx::test::ModelBuilder;
 
-pub const PIPELINE: &str = include_str!("../data/format-1/local.toml");
+pub const PIPELINES: [&str; 2] =
+    [include_str!("../data/format-1/local.toml"), include_str!("../data/format-2/local.toml")];
 
 pub fn dense() -> ModelBuilder {
     let rows = || Spec::f32().dim("batch").dim(2);

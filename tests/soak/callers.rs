@@ -50,11 +50,16 @@ impl Caller<'_> {
         match self.random.random_range(0..40) {
             0 => self.stream_a_queue().await,
             1 | 2 => self.run_a_sequence().await,
+            3..7 => self.read_items().await,
             _ => self.run_once().await,
         }
     }
 
     fn rows(&mut self) -> Vec<u64> {
+        // Some come again and again, for the caches.
+        if self.random.random_bool(0.3) {
+            return vec![self.random.random_range(0..4)];
+        }
         (0..self.random.random_range(1..4)).map(|_| self.random.random()).collect()
     }
 
@@ -70,7 +75,36 @@ impl Caller<'_> {
         if random.random_bool(0.2) {
             request = request.cancel_on(terms.token.clone());
         }
+        if random.random_bool(0.5) {
+            request = request.tenant(random.random_range(0..6).to_string());
+        }
         (request, terms)
+    }
+
+    /// The items are the first elements of `y`, each once, however the run ends.
+    async fn read_items(&mut self) {
+        let (rows, (request, terms)) = (self.rows(), self.terms());
+        let mut stream =
+            self.stage.plan.run_streaming::<u64>(request.input("x", rows.clone()), "items");
+        let early =
+            if self.random.random() { stream.output::<Tensor>("y").await.ok() } else { None };
+        let mut items = Vec::new();
+        while let Some(Ok(item)) = stream.next().await {
+            items.push(item);
+            if self.random.random_bool(0.1) {
+                return self.tally.count("Dropped");
+            }
+        }
+        let result = stream.finish().await;
+        let is_start_of = |formula: &Formula| {
+            let expected = rows.iter().map(|&x| formula.evaluate(x, &mut Vec::new()));
+            expected.take(items.len()).eq(items.iter().copied().map(Some))
+        };
+        assert!(self.stage.formulas.iter().any(is_start_of), "seed {}", self.stage.seed);
+        for y in early.iter().chain(result.iter().map(|outputs| outputs.tensor("y").unwrap())) {
+            assert_eq!(y.as_slice::<u64>().unwrap(), items, "seed {}", self.stage.seed);
+        }
+        self.judge(&rows, &terms, result);
     }
 
     async fn run_once(&mut self) {

@@ -8,7 +8,7 @@ use fanin::test::Accelerator;
 use fanin::trace::{Level, Trace};
 use fanin::{
     Device, DeviceInfo, Executor, Graph, Health, Host, Kernel, Limits, LoadContext, Program,
-    async_trait,
+    TenantLimits, async_trait,
 };
 use rand::rngs::StdRng;
 use rand::seq::IndexedRandom;
@@ -69,8 +69,17 @@ pub fn run(seed: u64) -> Tally {
         (Arc::default(), Arc::default(), random.random_bool(0.3));
     let mut builder = Executor::builder()
         .limits(
-            Limits::new().running(random.random_range(1..40)).queued(random.random_range(8..64)),
+            Limits::new()
+                .running(random.random_range(1..40))
+                .queued(random.random_range(8..64))
+                .bytes(if random.random_bool(0.2) {
+                    random.random_range(100..2000)
+                } else {
+                    1 << 30
+                }),
         )
+        .tenant("0", TenantLimits::new().weight(3))
+        .tenant("1", TenantLimits::new().running(2).queued(4))
         .max_idle_states(random.random_range(0..16))
         .refuse_early(refuses_early)
         .fuse_chains(random.random())
@@ -89,7 +98,7 @@ pub fn run(seed: u64) -> Tally {
         let depth = random.random_range(0..3);
         Formula::random(&mut random, depth)
     });
-    let graphs = formulas.each_ref().map(|formula| formula.graph(&mut random, &weather));
+    let graphs = formulas.each_ref().map(|formula| formula.emitting_graph(&mut random, &weather));
 
     main.block_on(async {
         let plan = executor.load(&graphs[0]).await.unwrap();

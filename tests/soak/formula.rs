@@ -8,7 +8,10 @@ use std::time::Duration;
 
 use fanin::graph::NodeBuilder;
 use fanin::test::Accelerator;
-use fanin::{Batching, Call, DType, Error, ErrorKind, Graph, Program, Retry, Spec, Tensor};
+use fanin::{
+    Batching, Cache, Call, DType, Error, ErrorKind, Graph, GraphBuilder, Hedge, Inputs, Program,
+    Retry, Spec, Tensor, Value,
+};
 use rand::RngExt;
 use rand::rngs::StdRng;
 
@@ -89,26 +92,112 @@ impl Formula {
         values.pop().flatten()
     }
 
+    /// As [`Formula::graph`]. Its last node also emits each element of `y` to the channel `items`.
+    pub fn emitting_graph(&self, random: &mut StdRng, weather: &Arc<Weather>) -> Graph {
+        let (mut graph, y) = self.wire(random, weather);
+        let (items, weather) = (graph.channel::<u64>("items"), weather.clone());
+        let retried = (y, items)
+            .with(|node| node.retry(Retry::new(3).backoff(Duration::ZERO, Duration::ZERO)));
+        let y = graph.task("emit", retried, async move |(y, items), _| {
+            for &item in y.as_slice()? {
+                if weather.one_in(200) {
+                    return Err(Error::new(ErrorKind::Unavailable, "try again").into());
+                }
+                items.emit(item).await?;
+            }
+            Ok(y)
+        });
+        graph.output("y", y);
+        graph.build().unwrap()
+    }
+
     /// From `x` to `y`, on the devices `tasks`, `threads` and `card`, with random options.
-    pub fn graph(&self, random: &mut StdRng, weather: &Arc<Weather>) -> Graph {
+    fn graph(&self, random: &mut StdRng, weather: &Arc<Weather>) -> Graph {
+        let (mut graph, y) = self.wire(random, weather);
+        graph.output("y", y);
+        graph.build().unwrap()
+    }
+
+    fn wire(&self, random: &mut StdRng, weather: &Arc<Weather>) -> (GraphBuilder, Value) {
         let mut graph = Graph::builder("formula");
         let mut values = vec![graph.input("x", Spec::of(DType::U64).dim("rows"))];
         for (index, Term { parents, operation }) in self.0.iter().enumerate() {
-            let (program, device) = match operation {
-                Operation::Mix { salt } => kernel(*salt, random, weather.clone()),
-                Operation::Nested(inner) => {
-                    (Program::graph(&inner.graph(random, weather)), "async")
-                }
+            let (name, inputs) =
+                (format!("n{index}"), parents.iter().map(|&it| values[it]).collect::<Vec<_>>());
+            let form = random.random_range(0..10);
+            let mut add = |graph: &mut GraphBuilder, suffix: &str, is_optional: bool| {
+                operation.add(
+                    graph,
+                    format!("{name}{suffix}"),
+                    &inputs,
+                    is_optional,
+                    random,
+                    weather,
+                )
             };
-            let node = layered(graph.node(format!("n{index}"), program).on(device), random);
-            values.push(node.inputs(parents.iter().map(|&parent| values[parent])).output());
+            // Each form gives the same value, however its parts fare.
+            let value = match form {
+                0 => {
+                    let branches = [add(&mut graph, "a", false), add(&mut graph, "b", false)];
+                    graph.first_ok(name, branches)
+                }
+                1 => {
+                    let both = [add(&mut graph, "a", true), add(&mut graph, "b", false)];
+                    graph.first_present(name, both)
+                }
+                _ => add(&mut graph, "", false),
+            };
+            values.push(value);
         }
-        graph.output("y", values[self.0.len()]);
-        graph.build().unwrap()
+        (graph, values[self.0.len()])
     }
 }
 
-fn layered<'a>(mut node: NodeBuilder<'a>, random: &mut StdRng) -> NodeBuilder<'a> {
+impl Operation {
+    fn add(
+        &self,
+        graph: &mut GraphBuilder,
+        name: String,
+        inputs: &[Value],
+        is_optional: bool,
+        random: &mut StdRng,
+        weather: &Arc<Weather>,
+    ) -> Value {
+        let (program, device) = match self {
+            Self::Mix { salt } => kernel(*salt, random, weather.clone()),
+            Self::Nested(inner) if random.random() => {
+                let map = graph.map(name, &inner.graph(random, weather)).each_row("x", inputs[0]);
+                let map = map.concurrency(random.random_range(1..4));
+                return map.with(|node| layered(node, is_optional, random)).stack("y");
+            }
+            Self::Nested(inner) => (Program::graph(&inner.graph(random, weather)), "async"),
+        };
+        layered(graph.node(name, program).on(device), is_optional, random)
+            .inputs(inputs.to_vec())
+            .output()
+    }
+}
+
+fn layered<'a>(
+    mut node: NodeBuilder<'a>,
+    is_optional: bool,
+    random: &mut StdRng,
+) -> NodeBuilder<'a> {
+    if is_optional {
+        node = if random.random() {
+            node.optional()
+        } else {
+            node.give_up_before(Duration::from_millis(1))
+        };
+    }
+    if random.random_bool(0.15) {
+        let ttl = Duration::from_millis(random.random_range(0..20));
+        node = node.cache(Cache::new(16 << 10).ttl(ttl).across_tenants(random.random()));
+    }
+    if random.random_bool(0.1) {
+        node =
+            node.hedge(Hedge::after(Duration::from_millis(random.random_range(0..2))).budget(0.5));
+    }
     if random.random_bool(0.3) {
         node = node.batch(Batching::new(random.random_range(1..8)));
     }
