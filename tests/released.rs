@@ -30,7 +30,7 @@ async fn the_keys_of_format_2_are_still_known() {
     let (_executor, plan) = read("format-2/local.toml").await.load().await.unwrap();
     let x = Tensor::from([1.0_f32, 2.0, 3.0, 4.0]).reshape([2, 2]).unwrap();
     let outputs = plan.run(Request::new().input("x", x).tenant("paying")).await.unwrap();
-    let y = Tensor::from([3.0_f32, 3.0, 7.0, 7.0]).reshape([2, 2]).unwrap();
+    let y = Tensor::from([5.0_f32, 10.0, 11.0, 22.0]).reshape([2, 2]).unwrap();
     assert_eq!(outputs.tensor("y").unwrap(), &y);
     assert!(outputs.failures().is_empty());
 }

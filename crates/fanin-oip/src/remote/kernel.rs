@@ -9,6 +9,7 @@ use fanin::{
     Call, Data, Error, ErrorKind, Kernel, KernelInfo, Port, Priority, Reply, Signature, Tensor,
     async_trait,
 };
+use http::HeaderValue;
 use prost::Message;
 use tokio::time::Instant;
 use tonic::{Code, Status};
@@ -17,7 +18,9 @@ use super::Model;
 use super::link::{INFER, Link};
 use super::probe::Watch;
 use crate::wire::messages::{Choice, InferRequest, InferResponse, Parameter, RequestedOutput};
-use crate::wire::{decode_bounded, from_grpc, sized, to_grpc};
+use crate::wire::{
+    FAILURES, LONGEST_TENANT, MOST_FAILURES, clip, decode_bounded, from_grpc, sized, to_grpc,
+};
 
 const RAW_OUTPUTS: u32 = 6;
 
@@ -49,11 +52,14 @@ impl Kernel for RemoteKernel {
             call.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()));
         let reply = self
             .link
-            .call(INFER, request, timeout)
+            .call(INFER, request, timeout, self.tenant(&call)?)
             .await
             .map_err(|status| self.failure(&status, &call))?;
-        let outputs = sized(reply.len(), move || decode(reply, limit)).await;
-        let reply = outputs.and_then(|outputs| {
+        let answer = sized(reply.len(), move || decode(reply, limit)).await;
+        let reply = answer.and_then(|Answer { outputs, failures }| {
+            for failure in failures.lines().take(MOST_FAILURES).map(clip) {
+                call.note_failure(&self.error(ErrorKind::KernelFailed, format_args!("{failure}")));
+            }
             signature.outputs().iter().map(|port| pick(port, &outputs)).collect()
         });
         reply.map_err(|cause| self.error(ErrorKind::InvalidReply, format_args!("{cause:#}")).into())
@@ -88,6 +94,20 @@ impl RemoteKernel {
         })
     }
 
+    /// Without it, the server's caches would take all tenants for one.
+    fn tenant(&self, call: &Call) -> Result<Option<HeaderValue>, Error> {
+        let Some(name) = call.tenant() else { return Ok(None) };
+        let fits = (1..=LONGEST_TENANT).contains(&name.len()) && name.trim_ascii() == name;
+        HeaderValue::from_bytes(name.as_bytes()).ok().filter(|_| fits).map(Some).ok_or_else(|| {
+            let problem = format_args!(
+                "tenant {:?} does not fit a header, which takes 1 to {LONGEST_TENANT} bytes without control \
+                 characters or spaces at the ends",
+                clip(name)
+            );
+            self.error(ErrorKind::InvalidInput, problem)
+        })
+    }
+
     fn failure(&self, status: &Status, call: &Call) -> Error {
         let is_late = call.deadline().is_some_and(|deadline| deadline <= Instant::now());
         let is_too_large = status.message().contains("larger than max");
@@ -117,9 +137,20 @@ impl RemoteKernel {
     }
 }
 
-fn decode(reply: Bytes, limit: usize) -> anyhow::Result<Vec<(String, Tensor)>> {
-    let InferResponse { outputs, raw_contents, .. } = decode_bounded(reply, Some(RAW_OUTPUTS))?;
-    from_grpc("output", outputs, &raw_contents, limit)
+struct Answer {
+    outputs: Vec<(String, Tensor)>,
+    /// What the server's run has done without, each on a line.
+    failures: String,
+}
+
+fn decode(reply: Bytes, limit: usize) -> anyhow::Result<Answer> {
+    let InferResponse { outputs, raw_contents, mut parameters, .. } =
+        decode_bounded(reply, Some(RAW_OUTPUTS))?;
+    let failures = match parameters.remove(FAILURES).and_then(|it| it.choice) {
+        Some(Choice::Text(failures)) => failures,
+        _ => String::new(),
+    };
+    Ok(Answer { outputs: from_grpc("output", outputs, &raw_contents, limit)?, failures })
 }
 
 fn pick(port: &Port, outputs: &[(String, Tensor)]) -> anyhow::Result<Data> {

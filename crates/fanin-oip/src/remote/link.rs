@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fanin::{Error, ErrorKind};
-use http::HeaderMap;
 use http::uri::PathAndQuery;
+use http::{HeaderMap, HeaderValue};
 use prost::Message;
 use tonic::client::Grpc;
 use tonic::metadata::MetadataMap;
@@ -15,7 +15,7 @@ use tonic::{Code, Status};
 use super::probe::Prober;
 use super::transport::{Address, Transport};
 use crate::wire::messages::{ModelMetadata, Query};
-use crate::wire::{Codec, decode_bounded};
+use crate::wire::{Codec, TENANT, decode_bounded};
 
 pub(super) const INFER: &str = "/inference.GRPCInferenceService/ModelInfer";
 pub(super) const READY: &str = "/inference.GRPCInferenceService/ModelReady";
@@ -33,7 +33,7 @@ pub(super) struct Link {
     pub(super) options: Options,
     pub(super) prober: Prober,
     origin: http::Uri,
-    headers: MetadataMap,
+    headers: HeaderMap,
     /// For inferences, and for questions, which must not queue behind those.
     transports: [Transport; 2],
 }
@@ -45,7 +45,7 @@ impl Link {
             options,
             prober: Prober::default(),
             origin: address.uri.clone(),
-            headers: MetadataMap::from_headers(headers),
+            headers,
             transports: [address.clone(), address].map(Transport::new),
         }
     }
@@ -56,13 +56,21 @@ impl Link {
         method: &'static str,
         message: impl Message + 'static,
         timeout: Option<Duration>,
+        tenant: Option<HeaderValue>,
     ) -> Result<Bytes, Status> {
         let transport = self.transports[usize::from(method != INFER)].clone();
         let limit = self.options.max_message_bytes;
         let mut client =
             Grpc::with_origin(transport, self.origin.clone()).max_decoding_message_size(limit);
-        let mut request =
-            tonic::Request::from_parts(self.headers.clone(), Default::default(), message);
+        let mut headers = self.headers.clone();
+        if let Some(tenant) = tenant {
+            headers.entry(TENANT).or_insert(tenant);
+        }
+        let mut request = tonic::Request::from_parts(
+            MetadataMap::from_headers(headers),
+            Default::default(),
+            message,
+        );
         // The header has room for eight digits of hours.
         timeout
             .into_iter()
@@ -86,8 +94,9 @@ impl Link {
     ) -> Result<M, Status> {
         let limit = self.options.probe_timeout;
         let silent = |_| Status::from_error(format!("no answer within {limit:?}").into());
-        let answer =
-            tokio::time::timeout(limit, self.call(method, query, None)).await.map_err(silent)??;
+        let answer = tokio::time::timeout(limit, self.call(method, query, None, None))
+            .await
+            .map_err(silent)??;
         decode_bounded(answer, None).map_err(|cause| Status::internal(format!("{cause:#}")))
     }
 
@@ -107,11 +116,8 @@ impl Link {
             (None, code) => format!("{} ({code:?})", status.message()),
         };
         // A server may repeat what it was sent.
-        let secrets = self
-            .headers
-            .as_ref()
-            .values()
-            .filter_map(|value| value.to_str().ok()?.rsplit(' ').next());
+        let secrets =
+            self.headers.values().filter_map(|value| value.to_str().ok()?.rsplit(' ').next());
         let problem = secrets
             .filter(|it| it.len() >= 4)
             .fold(problem, |text, it| text.replace(it, "[hidden]"));

@@ -19,12 +19,12 @@ use tonic::codec::{EncodeBody, SingleMessageCompressionOverride};
 
 use super::Server;
 use super::gate::{GRPC_PREFIX, Purpose};
-use super::models::{FAILURES, Inference, check_parameters, server_metadata, tenant};
+use super::models::{Inference, check_parameters, server_metadata, tenant};
 use super::refusal::Refusal;
 use crate::wire::messages::{
     Choice, InferRequest, InferResponse, Parameter, Parameters, Query, Verdict,
 };
-use crate::wire::{Codec, SERVICE, clip, decode_bounded, from_grpc, sized, to_grpc};
+use crate::wire::{Codec, FAILURES, SERVICE, clip, decode_bounded, from_grpc, sized, to_grpc};
 
 const RAW_INPUTS: u32 = 7;
 

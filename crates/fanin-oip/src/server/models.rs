@@ -9,16 +9,10 @@ use tokio::time::Instant;
 use super::Server;
 use super::refusal::Refusal;
 use crate::wire::messages::{ModelMetadata, ServerMetadata};
-use crate::wire::{clip, to_metadata};
+use crate::wire::{LONGEST_TENANT, MOST_FAILURES, TENANT, clip, to_metadata};
 
 /// Triton's parameters of a tensor that would change the answer, and name memory that is not the client's.
 const UNSUPPORTED: [&str; 2] = ["classification", "shared_memory_region"];
-
-/// A header and not a parameter, so that a proxy can set it.
-const TENANT: &str = "fanin-tenant";
-const LONGEST_TENANT: usize = 256;
-/// The parameter of an answer that tells of nodes that have failed without failing the run.
-pub(super) const FAILURES: &str = "failures";
 
 pub(super) struct Model {
     pub(super) name: String,
@@ -142,7 +136,8 @@ impl Server {
             .filter_map(|name| Some((results.tensor(&*name).ok()?.clone(), name)));
         let outputs = present.map(|(tensor, name)| (name, tensor)).collect();
         let memory = model.plan.executor().memory().clone();
-        let failures: Vec<_> = results.failures().iter().take(8).map(ToString::to_string).collect();
+        let failures: Vec<_> =
+            results.failures().iter().take(MOST_FAILURES).map(ToString::to_string).collect();
         let failures = (!failures.is_empty()).then(|| failures.join("\n"));
         Ok(Answer { version: results.version().to_string(), outputs, failures, memory })
     }

@@ -16,6 +16,12 @@ pub(crate) use typed::{from_grpc, to_grpc};
 pub(crate) const SERVICE: &str = "inference.GRPCInferenceService";
 pub(crate) const MAX_MESSAGE_BYTES: usize = 256 << 20;
 pub(crate) const HIGHEST_RANK: usize = 64;
+/// A header and not a parameter, so that a proxy can set it.
+pub(crate) const TENANT: &str = "fanin-tenant";
+pub(crate) const LONGEST_TENANT: usize = 256;
+/// The parameter of an answer that tells of nodes that have failed without failing the run, each on a line.
+pub(crate) const FAILURES: &str = "failures";
+pub(crate) const MOST_FAILURES: usize = 8;
 
 const TYPES: [(DType, &str); 14] = [
     (DType::Bool, "BOOL"),

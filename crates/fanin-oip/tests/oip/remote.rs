@@ -194,3 +194,25 @@ async fn the_service_mounts_in_a_tonic_server_that_is_reached_over_tls() {
     let error = connect(endpoints.ca_certificate(other.cert.pem())).await.unwrap_err();
     assert!(error.to_string().contains("certificate"), "{error}");
 }
+
+#[tokio::test]
+async fn the_tenant_reaches_the_server_and_what_it_has_done_without_comes_back() {
+    let mut rig = Rig::new().await;
+    let mut degrading = fanin::Graph::builder("degrading");
+    let input = degrading.input("x", Spec::any());
+    let extra = degrading.node("extra", fanin::Program::new("anything", ())).on("mock");
+    let extra = extra.optional().input(input).output();
+    let either = degrading.first_present("either", [extra, input]);
+    degrading.output("y", either);
+    let served = rig.executor.load(&degrading.build().unwrap()).await.unwrap();
+    rig.server = Server::builder().model("echo", served).build().unwrap();
+    rig.mock.node("extra").reply(|call| Err::<(), _>(anyhow::anyhow!("{:?}", call.tenant())));
+    let listening = rig.listen().await;
+    let plan = connect(listening.endpoints()).await.unwrap();
+
+    let outputs = plan.run(x([1_u8]).tenant("Zoë & co")).await.unwrap();
+    let failure = outputs.failures()[0].to_string();
+    assert!(failure.ends_with(r#"model "echo": node "extra": Some("Zoë & co")"#), "{failure}");
+    let error = plan.run(x([1_u8]).tenant("two\nlines")).await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidInput);
+}

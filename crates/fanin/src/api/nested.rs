@@ -72,7 +72,9 @@ impl Device for Subgraph {
             self.0.inputs().chain(self.0.channels()).cloned().collect(),
             outputs,
         );
-        let info = KernelInfo::from(signature.clone()).with_coupled_rows(compiled.couples_rows);
+        let info = KernelInfo::from(signature.clone())
+            .with_coupled_rows(compiled.couples_rows)
+            .with_one_emitter(true);
         Ok(Arc::new(Nested { plan, info, signature }))
     }
 }

@@ -26,7 +26,14 @@ enum Hint {
 impl Port {
     /// A port that carries `ty`, usually a [`Spec`].
     pub fn new(name: impl Into<Arc<str>>, ty: impl Into<Type>) -> Self {
-        Self { name: name.into(), ty: ty.into(), is_optional: false, hint: Hint::None }
+        let ty = ty.into();
+        // A channel is absent if the caller does not read it.
+        Self {
+            name: name.into(),
+            is_optional: matches!(ty, Type::Channel(_)),
+            ty,
+            hint: Hint::None,
+        }
     }
 
     pub(crate) fn optional(self) -> Self {

@@ -164,8 +164,10 @@ impl CompiledPlan {
     /// The bytes of host memory that `data` holds as `value`.
     #[inline]
     pub(crate) fn weigh(&self, value: ValueId, data: &Data) -> u64 {
+        // So that no sum of what closures have said overflows.
+        const MOST: u64 = 1 << 44;
         data.get().map_or_else(
-            || self.graph.value(value).weigher.weigh(data),
+            || self.graph.value(value).weigher.weigh(data).min(MOST),
             |tensor| tensor_bytes(tensor) as u64,
         )
     }

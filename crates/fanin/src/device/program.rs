@@ -14,6 +14,7 @@ pub struct Program {
     default_device: Option<&'static str>,
     is_in_order: bool,
     inline_below: usize,
+    has_one_emitter: bool,
 }
 
 impl Program {
@@ -26,6 +27,7 @@ impl Program {
             default_device: None,
             is_in_order: false,
             inline_below: 0,
+            has_one_emitter: false,
         }
     }
 
@@ -101,6 +103,11 @@ impl Program {
         self.signature.as_deref()
     }
 
+    /// Says that it cannot tell which member of a batch an item is for.
+    pub(crate) fn with_one_emitter(self) -> Self {
+        Self { has_one_emitter: true, ..self }
+    }
+
     pub(crate) fn with_default_device(mut self, device: &'static str) -> Self {
         self.default_device = Some(device);
         self
@@ -133,6 +140,7 @@ impl fmt::Debug for Program {
 /// For a kernel that knows only what [`Program::with_signature`] declared.
 impl From<&Program> for KernelInfo {
     fn from(program: &Program) -> Self {
-        program.signature().cloned().map(Self::from).unwrap_or_default()
+        let info = program.signature().cloned().map(Self::from).unwrap_or_default();
+        info.with_one_emitter(program.has_one_emitter)
     }
 }

@@ -73,7 +73,7 @@ impl Slot {
         let mut has_waited = false;
         if let Some(queue) = device.queue.as_ref().filter(|_| self.permit.is_none()) {
             let (share, priority) = (call.params().share(), call.priority_in_queue());
-            let applicant = Applicant { quota, tenant: None, share, priority, input_bytes: 0 };
+            let applicant = Applicant { quota, tenant: None, share, priority, input_bytes: None };
             self.permit = queue.try_acquire(&applicant);
             if self.permit.is_none() {
                 let _queued = call.activity().queue();

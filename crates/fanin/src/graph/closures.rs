@@ -112,7 +112,7 @@ impl GraphBuilder {
             let started = args.map(|args| closure.clone()(args, call));
             async move { started?.await.map(reply) }
         });
-        wiring.wire(self.node(name, program))
+        wiring.wire(self.node(name, program.with_one_emitter()))
     }
 
     fn blocking_node<I: Inputs, T>(
@@ -128,7 +128,7 @@ impl GraphBuilder {
             let args = inputs.take(&mut Cursor::new(call))?;
             closure(args, call).map(reply)
         });
-        wiring.wire(self.node(name, program))
+        wiring.wire(self.node(name, program.with_one_emitter()))
     }
 }
 

@@ -24,6 +24,8 @@ pub(super) struct Layered {
     /// A batch has one, and so has a call that has gone to a device.
     pub(super) token: Option<Arc<CallToken>>,
     pub(super) members: Option<Arc<[Call]>>,
+    /// Whether it is one of the members of a batch.
+    pub(super) is_member: bool,
     pub(super) history: Arc<Mutex<AttemptHistory>>,
     size: Option<usize>,
     pub(super) emit_gate: Option<Arc<EmitGate>>,
@@ -102,7 +104,11 @@ impl Call {
         inputs: impl IntoIterator<Item = Data>,
     ) -> Self {
         let mut merged = self.with_inputs(inputs);
-        let members: Arc<[Self]> = [self].into_iter().chain(others).collect();
+        let as_member = |mut call: Self| {
+            call.layered_mut().is_member = true;
+            call
+        };
+        let members: Arc<[Self]> = [self].into_iter().chain(others).map(as_member).collect();
         let layered = merged.layered_mut();
         for member in &*members {
             layered.priority = layered.priority.max(member.priority());
@@ -216,6 +222,7 @@ impl Call {
         Box::new(Layered {
             is_original,
             has_queued: false,
+            is_member: false,
             deadline: self.deadline(),
             priority: self.priority(),
             token: own.and_then(|own| own.token.clone()).map(child),

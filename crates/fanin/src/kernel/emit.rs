@@ -20,6 +20,7 @@ pub struct Emitter<T> {
     /// `None` if the caller does not read the channel.
     sender: Option<mpsc::Sender<T>>,
     cancellation: CancellationToken,
+    is_in_batch: bool,
     gate: Option<Arc<EmitGate>>,
     probe: Option<(Arc<Probe>, NodeId)>,
 }
@@ -29,18 +30,18 @@ impl<T> Emitter<T> {
     /// this channel, the item is dropped.
     ///
     /// # Errors
-    /// [`Cancelled`](crate::ErrorKind::Cancelled) if nobody wants this call's result any more. It also fails if another
-    /// attempt at the same call has emitted, so that no item comes twice.
+    /// [`Cancelled`](crate::ErrorKind::Cancelled) if nobody wants this call's result any more. A member of a batch drops
+    /// the item instead, so that the others go on. It also fails if another attempt at the same call has emitted, so
+    /// that no item comes twice.
     ///
     /// # Cancel safety
     /// If the future is dropped, the item is not sent.
     pub async fn emit(&self, item: T) -> Result<()> {
-        if self.cancellation.is_cancelled() {
-            return Err(Error::cancelled());
-        }
-        let Some(sender) = &self.sender else {
+        let unwanted = || if self.is_in_batch { Ok(()) } else { Err(Error::cancelled()) };
+        let is_cancelled = self.cancellation.is_cancelled();
+        let Some(sender) = self.sender.as_ref().filter(|_| !is_cancelled) else {
             tokio::task::coop::consume_budget().await;
-            return Ok(());
+            return if is_cancelled { unwanted() } else { Ok(()) };
         };
         if self.gate.as_ref().is_some_and(|gate| !gate.claim()) {
             return Err(error!(
@@ -50,7 +51,7 @@ impl<T> Emitter<T> {
         }
         match select(pin!(sender.send(item)), pin!(self.cancellation.cancelled())).await {
             Either::Left((Ok(()), _)) => {}
-            Either::Left((Err(_), _)) | Either::Right(_) => return Err(Error::cancelled()),
+            Either::Left((Err(_), _)) | Either::Right(_) => return unwanted(),
         }
         if let Some((probe, node)) = &self.probe {
             probe.count(*node, Counter::Emitted, 1);
@@ -78,6 +79,7 @@ impl<T> Clone for Emitter<T> {
         Self {
             sender: self.sender.clone(),
             cancellation: self.cancellation.clone(),
+            is_in_batch: self.is_in_batch,
             gate: self.gate.clone(),
             probe: self.probe.clone(),
         }
@@ -94,9 +96,9 @@ impl Call {
     /// The emitter for the [channel](crate::graph::NodeBuilder::emits) that is wired to the input at `index`.
     ///
     /// # Errors
-    /// If that input is not a channel of `T`, or this call serves several requests: see [`Call::members`].
+    /// If that input is not a channel of `T`, or this is a batch whose callers read it: see [`Call::members`].
     pub fn emitter<T: Send + 'static>(&self, index: usize) -> Result<Emitter<T>> {
-        if self.merged_from().is_some() {
+        if self.merged_from().is_some_and(|members| members.iter().any(|it| it.has_input(index))) {
             return Err(error!(
                 KernelFailed,
                 "a batch has no emitter: ask each of `Call::members`"
@@ -118,6 +120,7 @@ impl Call {
         Ok(Emitter {
             sender,
             cancellation: self.cancellation().clone(),
+            is_in_batch: self.claim.layered.as_ref().is_some_and(|it| it.is_member),
             gate: self.emit_gate().cloned(),
             probe: self.params().probe.clone().map(|probe| (probe, self.node_id())),
         })
@@ -155,6 +158,13 @@ impl EmitGate {
     pub(super) fn for_fork(self: &Arc<Self>) -> Arc<Self> {
         let number = self.forks.fetch_add(1, Relaxed).saturating_add(ITSELF + 1);
         Arc::new(Self { parent: Some((self.clone(), number)), ..Self::default() })
+    }
+
+    /// Whether another fork of the same call has emitted.
+    pub(crate) fn is_shut_out(&self) -> bool {
+        self.parent
+            .as_ref()
+            .is_some_and(|(parent, own)| ![0, *own].contains(&parent.winner.load(Relaxed)))
     }
 
     fn is_claimed(&self) -> bool {

@@ -7,6 +7,8 @@ pub struct KernelInfo {
     pub(crate) space: Option<MemorySpace>,
     pub(crate) peers: Vec<MemorySpace>,
     couples_rows: bool,
+    /// Whether it cannot tell which member of a batch an item is for.
+    pub(crate) has_one_emitter: bool,
 }
 
 impl KernelInfo {
@@ -36,6 +38,10 @@ impl KernelInfo {
     pub fn with_coupled_rows(mut self, couples: bool) -> Self {
         self.couples_rows = couples;
         self
+    }
+
+    pub(crate) fn with_one_emitter(self, has_one_emitter: bool) -> Self {
+        Self { has_one_emitter, ..self }
     }
 
     /// Whether the answer for one row [depends on the others](KernelInfo::with_coupled_rows).

@@ -21,7 +21,7 @@ pub use info::KernelInfo;
 pub(crate) use params::WorkSize;
 pub(crate) use resources::{InsideKernel, LazyPool, Resources};
 pub(crate) use run::{Allocation, NodeInfo, RunHandle, RunParams, RunToken, TurnGuard};
-pub(crate) use shared_work::{Findings, Replaced, SharedWork};
+pub(crate) use shared_work::{Findings, Replaced, SharedWork, UsedVersion};
 
 use crate::{Reply, async_trait};
 

@@ -69,6 +69,12 @@ impl Call {
         self.members().iter().all(|it| it.params().share().tenant == id).then_some(&tenant.name)
     }
 
+    /// Whether it has no tenant because it works for several.
+    pub(crate) fn mixes_tenants(&self) -> bool {
+        let has_any = |it: &Self| it.params().tenant.is_some() || it.params().mixes_tenants;
+        self.tenant_name().is_none() && self.members().iter().any(has_any)
+    }
+
     /// Where the call stands in its device's queue.
     pub fn priority(&self) -> Priority {
         self.claim.layered.as_ref().map_or_else(|| self.params().priority, |it| it.priority)
@@ -168,8 +174,17 @@ impl Call {
         self.deadline().into_iter().chain(self.shared_work().and_then(|it| it.wanted_until())).min()
     }
 
-    /// Tells those whom the call serves of something that has failed inside it without failing it.
-    pub(crate) fn note_failure(&self, error: &Error) {
+    /// Its deadline or, inside a shared call, that of the run which started that.
+    pub(crate) fn answer_by(&self) -> Option<Instant> {
+        self.shared_work_around()
+            .filter_map(|work| work.first_deadline)
+            .chain(self.deadline())
+            .min()
+    }
+
+    /// Reports something that has failed inside this call without failing it, such as one of several sources. Callers
+    /// find it in [`Outputs::failures`](crate::Outputs::failures), and no cache keeps the call's result.
+    pub fn note_failure(&self, error: &Error) {
         for member in self.members() {
             match member.shared_work() {
                 Some(work) => work.add_failure(error.clone()),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use super::{EmitGate, NodeActivity, Resources, SharedWork};
+use super::{EmitGate, NodeActivity, Resources, SharedWork, UsedVersion};
 use crate::base::NodeId;
 use crate::limit::{Share, Tenant};
 use crate::observe::Probe;
@@ -21,6 +21,8 @@ pub(crate) struct RunParams {
     pub(crate) deadline: Option<Instant>,
     pub(crate) priority: Priority,
     pub(crate) tenant: Option<Arc<Tenant>>,
+    /// Whether it runs inside a batch of several tenants' calls.
+    pub(crate) mixes_tenants: bool,
     pub(crate) context: Vec<Data>,
     /// Where its tasks run, and whose clock its deadline is on.
     pub(crate) runtime: Handle,
@@ -134,4 +136,8 @@ pub(crate) trait RunHandle: Any + Send + Sync {
 
     /// Identifies the replaced versions of plans that its nested runs would still use, in sorted order.
     fn outdated_versions(&self) -> Vec<usize>;
+
+    /// Makes its sequences keep to `version`, as if it had run that.
+    #[cfg_attr(not(feature = "cache"), expect(dead_code))]
+    fn keep_to(&self, version: &UsedVersion);
 }

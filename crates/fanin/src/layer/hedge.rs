@@ -18,7 +18,8 @@ const MOST_SAVED: u32 = 10 * HEDGE;
 /// When a node starts a second attempt beside a slow one, for [`NodeBuilder::hedge`](crate::graph::NodeBuilder::hedge).
 ///
 /// The second attempt goes to another replica or a fallback if there is one, and otherwise to the same device. The
-/// first to succeed is the node's result, and the other is cancelled. If both fail, the later error counts.
+/// first to succeed is the node's result, and the other is cancelled. If both fail, the later error counts. Once
+/// one has emitted an item, only that one's result counts.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct Hedge {
@@ -33,8 +34,8 @@ impl Hedge {
         Self { delay, budget: 0.1 }
     }
 
-    /// Hedges at most this share of the node's calls, from 0 to 1, so that hedges do not double the load when every call
-    /// is slow. The default is 0.1. Up to 10 hedges that were not needed are saved for a burst.
+    /// Hedges at most this share of the node's calls, above 0 and up to 1, so that hedges do not double the load when every
+    /// call is slow. The default is 0.1. Up to 10 hedges that were not needed are saved for a burst.
     pub fn budget(self, share: f64) -> Self {
         Self { budget: share, ..self }
     }
@@ -87,7 +88,11 @@ impl Kernel for Hedged {
         let earn = |saved: u32| (saved < MOST_SAVED).then(|| MOST_SAVED.min(saved + self.income));
         _ = self.saved.fetch_update(Relaxed, Relaxed, earn);
 
-        let mut first = self.inner.call(call.fork());
+        let attempt = || {
+            let fork = call.fork();
+            (fork.emit_gate().cloned(), self.inner.call(fork))
+        };
+        let (first_gate, mut first) = attempt();
         if let Ok(reply) = tokio::time::timeout(self.delay, &mut first).await {
             return reply;
         }
@@ -96,9 +101,13 @@ impl Kernel for Hedged {
         }
         call.avoid_last_device();
         call.count(Counter::Hedge, 1);
-        match Either::factor_first(select(first, self.inner.call(call.fork())).await) {
-            (Ok(reply), _) => Ok(reply),
-            (Err(_), other) => other.await,
-        }
+        let (second_gate, second) = attempt();
+        let ((result, other), gates) = match select(first, second).await {
+            Either::Left(ended) => (ended, [first_gate, second_gate]),
+            Either::Right(ended) => (ended, [second_gate, first_gate]),
+        };
+        let [is_shut_out, other_is_shut_out] =
+            gates.map(|gate| gate.is_some_and(|gate| gate.is_shut_out()));
+        if !is_shut_out && (result.is_ok() || other_is_shut_out) { result } else { other.await }
     }
 }

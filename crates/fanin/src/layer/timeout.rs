@@ -69,7 +69,7 @@ impl Kernel for GivingUp {
     }
 
     async fn call(&self, call: Call) -> anyhow::Result<Reply> {
-        let Some(deadline) = call.deadline() else { return self.inner.call(call).await };
+        let Some(deadline) = call.answer_by() else { return self.inner.call(call).await };
         if let Some(end) = deadline.checked_sub(self.margin).filter(|&end| end > Instant::now()) {
             match timeout_at(end, self.inner.call(call.with_deadline(end))).await {
                 Ok(reply) if reply.is_ok() || Instant::now() < end => return reply,

@@ -13,7 +13,7 @@ pub(super) struct Waiter {
     pub(super) ticket: Arc<Ticket>,
     /// How many of the queue's places it takes. One that takes none cannot lose its place.
     pub(super) places: usize,
-    pub(super) input_bytes: u64,
+    pub(super) input_bytes: Option<u64>,
     pub(super) on_grant: Option<OnGrant>,
 }
 
@@ -23,6 +23,7 @@ pub(super) struct FairQueue {
     waiters: BTreeMap<(u64, u64), Waiter>,
     /// One for each tenant that has waiters.
     lines: BTreeMap<u64, Line>,
+    /// Without those that are known to be at their own limit.
     by_turn: BTreeSet<(Turn, u64)>,
     /// The tenants that take places, by how many.
     by_places: BTreeSet<(usize, u64)>,
@@ -83,6 +84,21 @@ impl FairQueue {
     ) -> Option<(u64, Option<&Tenant>)> {
         let in_turn = self.by_turn.iter().map(|(_, id)| (*id, self.lines[id].tenant.as_deref()));
         in_turn.into_iter().find(|&(_, tenant)| has_room(tenant))
+    }
+
+    /// Passes the tenant with this id over at no cost, or gives it back the turn that it had.
+    pub(super) fn set_parked(&mut self, id: u64, is_parked: bool) {
+        match self.lines.get(&id) {
+            Some(line) if is_parked => _ = self.by_turn.remove(&(line.turn, id)),
+            Some(line) => _ = self.by_turn.insert((line.turn, id)),
+            None => {}
+        }
+    }
+
+    /// The places that are left once no other tenant has more than the one with this id.
+    pub(super) fn places_levelled_to(&self, id: u64) -> usize {
+        let own = self.lines.get(&id).map_or(0, |line| line.places);
+        self.places - self.by_places.range((own, 0)..).map(|(more, _)| more - own).sum::<usize>()
     }
 
     /// Takes the first waiter of the tenant with this id, whose turn then comes round again.

@@ -53,7 +53,8 @@ pub(crate) struct Applicant<'a> {
     pub(crate) tenant: Option<&'a Arc<Tenant>>,
     pub(crate) share: Share,
     pub(crate) priority: Priority,
-    pub(crate) input_bytes: u64,
+    /// `None` if the permit comes with no values, as for a sequence or a slot.
+    pub(crate) input_bytes: Option<u64>,
 }
 
 /// A permit, or a place in the queue for one. It must be given to [`Limiter::release`] exactly once.
@@ -110,7 +111,7 @@ impl Limiter {
         {
             return Some(Permit::Granted(self.charge_expected(quota, applicant.input_bytes)));
         }
-        self.count_out();
+        self.count_out(None);
         None
     }
 
@@ -141,12 +142,15 @@ impl Limiter {
                 .queue
                 .push(applicant, Waiter { ticket: ticket.clone(), places, input_bytes, on_grant });
             self.word.fetch_or(HAS_WAITERS, AcqRel);
+            inner.queue.recheck(applicant.tenant.map(|tenant| &**tenant));
             self.serve(inner, woken);
 
             let is_over = |tenant: &Arc<Tenant>| tenant.queued.load(Relaxed) > tenant.bounds.queued;
             let refusal = match if_busy {
                 IfBusy::Refuse => Some(Refusal::Busy),
-                _ => applicant.tenant.is_some_and(is_over).then_some(Refusal::TenantQueueFull),
+                _ if applicant.tenant.is_some_and(is_over) => Some(Refusal::TenantQueueFull),
+                _ => (places > 1 && !inner.queue.could_keep(applicant, self.bounds.queued))
+                    .then_some(Refusal::QueueFull),
             };
             if let Some(refusal) = refusal
                 && inner.queue.remove(applicant.quota, &ticket).is_some()
@@ -162,10 +166,11 @@ impl Limiter {
         })
     }
 
-    /// Large inputs take several places, so that a full queue holds no more bytes than running runs may.
+    /// Large inputs take several places, so that a full queue holds about as many bytes as running runs may. None
+    /// takes more than half, or it could wait only in an empty queue.
     fn places_for(&self, bytes: u64) -> usize {
         let all = self.bounds.queued.clamp(1, u32::MAX as usize) as u64;
-        bytes.div_ceil((self.bounds.bytes / all).max(1)).clamp(1, all) as usize
+        bytes.div_ceil((self.bounds.bytes / all).max(1)).clamp(1, all.div_ceil(2)) as usize
     }
 
     /// Counts `bytes` more for a run that has a permit. They must be refunded before that is released.
@@ -185,9 +190,19 @@ impl Limiter {
         }
     }
 
+    /// As [`Limiter::refund`], for a run that keeps its permit for now.
+    pub(crate) fn refund_and_serve(&self, quota: &Quota, bytes: u64) {
+        self.refund(quota, bytes);
+        // A write, so that it is ordered with a newcomer's.
+        if self.word.fetch_add(0, AcqRel) & HAS_WAITERS != 0 {
+            self.locked(|inner, woken| self.serve(inner, woken));
+        }
+    }
+
     #[inline]
-    fn charge_expected(&self, quota: &Quota, input_bytes: u64) -> u64 {
-        let bytes = quota.footprints.as_ref().map_or(0, |it| it.expected(input_bytes));
+    fn charge_expected(&self, quota: &Quota, input_bytes: Option<u64>) -> u64 {
+        let known = quota.footprints.as_ref().zip(input_bytes);
+        let bytes = known.map_or(0, |(footprints, inputs)| footprints.expected(inputs));
         self.charge(quota, bytes);
         bytes
     }
@@ -212,7 +227,7 @@ impl Limiter {
         if let Some(bytes) = permit.bytes() {
             self.refund(quota, bytes);
             quota.release(tenant);
-            self.count_out();
+            self.count_out(tenant);
         }
     }
 
@@ -259,9 +274,12 @@ impl Limiter {
     }
 
     #[inline]
-    fn count_out(&self) {
+    fn count_out(&self, tenant: Option<&Tenant>) {
         if self.word.fetch_sub(ONE, AcqRel) & (HAS_WAITERS | CLOSED) != 0 {
-            self.locked(|inner, woken| self.serve(inner, woken));
+            self.locked(|inner, woken| {
+                inner.queue.recheck(tenant);
+                self.serve(inner, woken);
+            });
         }
     }
 

@@ -27,7 +27,7 @@ impl Share {
 /// It exists only while it has runs.
 pub(crate) struct Tenant {
     pub(crate) name: Arc<str>,
-    share: Share,
+    pub(super) share: Share,
     pub(super) bounds: Bounds,
     running: AtomicUsize,
     /// Its waiters at admission that count against `bounds`. It changes only under the limiter's lock.
@@ -51,6 +51,10 @@ impl Tenant {
 
     pub(super) fn running(&self) -> usize {
         self.running.load(Acquire)
+    }
+
+    pub(super) fn is_limited(&self) -> bool {
+        self.bounds.running < usize::MAX
     }
 
     pub(super) fn has_room(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The order in which waiters are admitted, and in which they are turned away.
 
-use std::cmp::Reverse;
+use std::cmp::{Ordering, Reverse};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
@@ -90,13 +90,13 @@ impl WaitQueue {
     pub(super) fn pop<R>(
         &mut self,
         usage: &Usage<'_>,
-        charge: impl FnOnce(&Quota, u64) -> R,
+        charge: impl FnOnce(&Quota, Option<u64>) -> R,
     ) -> Option<(Waiter, R)> {
-        let (plan, level, id) = loop {
+        let (plan, level, id, is_full) = loop {
             let (plan, level, (id, tenant)) = self.next(usage)?;
             // Somebody who passed the limiter before the queue formed can still fill the quota.
             if self.plans[plan].quota.try_acquire(tenant) {
-                break (plan, level, id);
+                break (plan, level, id, tenant.is_some_and(|tenant| !tenant.has_room()));
             }
         };
         // Those who wait for room in their own quota have not been passed over.
@@ -115,7 +115,24 @@ impl WaitQueue {
         let waiter = served.waiters.serve(id)?;
         let charged = charge(quota, waiter.input_bytes);
         self.remove_if_empty(plan);
+        if is_full {
+            self.set_parked(id, true);
+        }
         Some((waiter, charged))
+    }
+
+    /// To be called when a tenant's runs have changed. Tenants at their own limit keep their turns, so otherwise every
+    /// admission would look at all of them first.
+    pub(super) fn recheck(&mut self, tenant: Option<&Tenant>) {
+        if let Some(tenant) = tenant.filter(|tenant| tenant.is_limited()) {
+            self.set_parked(tenant.share.tenant, !tenant.has_room());
+        }
+    }
+
+    fn set_parked(&mut self, id: u64, is_parked: bool) {
+        for level in self.plans.iter_mut().flat_map(|plan| plan.levels.iter_mut()) {
+            level.waiters.set_parked(id, is_parked);
+        }
     }
 
     /// A level that is overdue, then the highest, then the plan with the fewest running, then the tenant in turn.
@@ -130,6 +147,21 @@ impl WaitQueue {
         });
         let ((_, Reverse(level), _, plan), tenant) = candidates.min_by_key(|(rank, _)| *rank)?;
         Some((plan, level, tenant))
+    }
+
+    /// Whether displacing others would make room for `newcomer`, which has joined, before its own turn to go came.
+    pub(super) fn could_keep(&self, newcomer: &Applicant<'_>, limit: usize) -> bool {
+        let Some(own) = self.position(newcomer.quota) else { return true };
+        let kept = |(priority, Level { waiters, .. }): (usize, &Level)| match priority
+            .cmp(&(newcomer.priority as usize))
+        {
+            Ordering::Less => waiters.places.min(1),
+            Ordering::Equal => waiters.places_levelled_to(newcomer.share.tenant),
+            Ordering::Greater => waiters.places,
+        };
+        let in_own: usize = self.plans[own].levels.iter().enumerate().map(kept).sum();
+        let places = |plan: &PlanQueue| plan.levels.iter().map(|it| it.waiters.places).sum();
+        self.plans.iter().map(|plan| in_own.min(places(plan))).sum::<usize>() <= limit
     }
 
     /// After `newcomer` has joined, takes a waiter out if there are now too many: from the longest plan's queue, of the

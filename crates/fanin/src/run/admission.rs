@@ -13,7 +13,7 @@ use crate::{Data, IfBusy, Request, Result, Tensor};
 pub(super) fn acquire(
     plan: &PlanVersion,
     (request, params): (&Request, &RunParams),
-    (inputs, input_bytes): (&[(ValueId, Data)], u64),
+    (inputs, input_bytes): (&[(ValueId, Data)], Option<u64>),
     turns: Option<&Arc<RunTurns>>,
 ) -> Result<Permit> {
     let (quota, tenant) = (&plan.shared.quota, params.tenant.as_ref());

@@ -47,8 +47,9 @@ impl RunState {
         let routes = self.schedule().routes(value).iter();
         let readers = routes.filter(|route| !matches!(route, Route::Order { .. })).count();
         if readers > 0 {
-            self.footprint().0.lock().values.insert(value, (bytes, readers));
+            // In this order, since the node of a race may end, and untrack a loser's value, at any time.
             self.change_held(|held| held + bytes);
+            self.footprint().0.lock().values.insert(value, (bytes, readers));
         }
     }
 
@@ -89,7 +90,9 @@ impl RunState {
                 continue;
             }
             inner.peak = inner.held;
-            run.footprints().raise(run.input_bytes, inner.peak);
+            if !run.is_sequence() {
+                run.footprints().raise(run.input_bytes, inner.peak);
+            }
             // It holds more than was expected, so later runs have to wait for that too.
             if let Some(expected) = run.permit.as_ref().and_then(Permit::bytes) {
                 let counted = run.footprints().counted(run.input_bytes.saturating_add(inner.peak));
@@ -97,6 +100,22 @@ impl RunState {
                 inner.charged += more;
                 run.plan.executor().admission.charge(&run.plan.shared.quota, more);
             }
+        }
+    }
+
+    /// Any other run has its state before it holds a value.
+    fn is_sequence(&self) -> bool {
+        self.state.get().is_none()
+    }
+
+    /// A sequence may now be idle for long, so it counts with what it holds and not with its peak.
+    fn settle_step(&self) {
+        let mut inner = self.footprint().0.lock();
+        let surplus = inner.charged.saturating_sub(self.footprints().counted(inner.held));
+        (inner.peak, inner.charged) = (inner.held, inner.charged - surplus);
+        drop(inner);
+        if surplus > 0 {
+            self.plan.executor().admission.refund_and_serve(&self.plan.shared.quota, surplus);
         }
     }
 
@@ -113,6 +132,9 @@ impl RunState {
             self.plan.executor().admission.refund(&self.plan.shared.quota, inner.charged);
             if let Some(parent) = self.admitted_with() {
                 parent.change_held(|held| held - inner.held);
+                if parent.is_sequence() {
+                    parent.settle_step();
+                }
             }
             peak = inner.peak;
         }

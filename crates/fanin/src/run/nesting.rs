@@ -120,6 +120,10 @@ impl Parent<'_> {
         Box::new(Lineage { parent, depth, sequences, held, waits: Mutex::default(), shared_work })
     }
 
+    pub(super) fn mixes_tenants(&self) -> bool {
+        matches!(self, Self::Call(call) | Self::Map { call, .. } if call.mixes_tenants())
+    }
+
     pub(super) fn jitter(&self) -> u32 {
         match self {
             Self::Call(call) => call.params().jitter,

@@ -83,8 +83,8 @@ struct NodeRun<'a> {
     /// For a kernel with a signature, the named dimensions of its inputs, which the reply must agree with.
     checker: Option<Box<Checker<'a>>>,
     path: Path,
-    /// If it is skipped because an optional node has failed, that node's error.
-    skipped_for: Option<Error>,
+    /// Why it makes no call: its conditions could not be downloaded, or an optional node before it has failed.
+    hindrance: Option<Error>,
 }
 
 /// Which way the node's call has gone.
@@ -116,16 +116,14 @@ impl<'a> NodeRun<'a> {
             span,
             checker: None,
             path: Path::NoCall,
-            skipped_for: None,
+            hindrance: None,
         }
     }
 
-    async fn download_conditions(&self, inputs: &mut InputList) {
+    async fn download_conditions(&mut self, inputs: &mut InputList) {
         let Some(guard) = &self.run.plan.compiled.wiring[self.node].guard else { return };
-        if let Err(error) = self.wait(&mut Some(Box::pin(guard.download_conditions(inputs)))).await
-        {
-            self.run.fail_at(self.node, error);
-        }
+        let downloaded = self.wait(&mut Some(Box::pin(guard.download_conditions(inputs)))).await;
+        self.hindrance = downloaded.err();
     }
 
     /// Checks the inputs, calls the kernel and polls it once. Returns `None` if the node is skipped, or if the call is
@@ -146,10 +144,11 @@ impl<'a> NodeRun<'a> {
                 return Err(Error::cancelled());
             }
             if kernel.has_guard {
+                self.hindrance.take().map_or(Ok(()), Err)?;
                 match checks::check_guard(run, node, take(inputs))? {
                     Verdict::Run(present) => *inputs = present,
                     Verdict::Skip(failure) => {
-                        self.skipped_for = failure;
+                        self.hindrance = failure;
                         return Ok(None);
                     }
                 }
@@ -275,7 +274,7 @@ impl<'a> NodeRun<'a> {
                     router.send_output(kernel.plain_output, data)
                 }
                 Some(reply) => router.send_reply(node, reply),
-                None => router.send_absent(node, self.skipped_for.take()),
+                None => router.send_absent(node, self.hindrance.take()),
             }
             Ok(())
         });

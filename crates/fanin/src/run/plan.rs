@@ -15,7 +15,7 @@ use super::turn::TurnQueues;
 use crate::base::{TrackerPerRuntime, drop_and_log_panic, error};
 use crate::compile::{CompiledPlan, Compiler, NodeKernel};
 use crate::device::InnerPlan;
-use crate::kernel::Replaced;
+use crate::kernel::{Replaced, UsedVersion};
 use crate::limit::{Bounds, Footprints, Quota};
 use crate::observe::PlanObserver;
 use crate::{Error, Graph, Limits, Result};
@@ -193,6 +193,10 @@ impl PlanShared {
 }
 
 impl PlanVersion {
+    pub(super) fn as_used(self: &Arc<Self>) -> UsedVersion {
+        UsedVersion { is_replaced: self.is_replaced.clone(), plan: Arc::downgrade(self) as _ }
+    }
+
     #[inline]
     pub(crate) fn executor(&self) -> &ExecutorShared {
         &self.shared.executor

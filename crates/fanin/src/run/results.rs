@@ -148,6 +148,7 @@ impl RunState {
         let error = error.at_node(&self.plan.compiled.nodes[node].name).in_run(self.params.id);
         tracing::debug!(graph = self.plan.compiled.graph.name(), "the run goes on: {error:#}");
         self.results.lock().rare.get_or_insert_default().failures.push(error.clone());
+        self.lineage.iter().flat_map(|it| &it.shared_work).for_each(|work| work.set_degraded());
         error
     }
 

@@ -24,7 +24,7 @@ use crate::base::{NodeId, catch_panic, drop_and_log_panic, now_on};
 use crate::compile::Schedule;
 use crate::kernel::{
     Activity, Allocation, NodeActivity, NodeInfo, Resources, RunHandle, RunParams, SharedWork,
-    TurnGuard,
+    TurnGuard, UsedVersion,
 };
 use crate::limit::Permit;
 use crate::{DType, Error, ErrorKind, Outputs, Result, TensorMut};
@@ -259,6 +259,15 @@ impl RunHandle for RunState {
 
     fn outdated_versions(&self) -> Vec<usize> {
         self.lineage.as_ref().map(|lineage| lineage.outdated_versions()).unwrap_or_default()
+    }
+
+    fn keep_to(&self, version: &UsedVersion) {
+        if let Some(lineage) = &self.lineage
+            && let Some(Ok(plan)) = version.plan.upgrade().map(Arc::downcast)
+        {
+            // A plan that has been unloaded has no version to keep to.
+            _ = lineage.version_of(&plan);
+        }
     }
 }
 

@@ -63,7 +63,9 @@ pub(crate) fn start(
         let mut params = params(id, runtime, probe.as_ref().map(|probe| probe.started), request);
         (params.probe, params.may_be_refused) = (probe.clone(), may_be_refused);
         params.tenant = tenant(plan, request, lineage.as_deref());
-        params.jitter = parent.as_ref().map_or(0, Parent::jitter);
+        if let Some(parent) = &parent {
+            (params.jitter, params.mixes_tenants) = (parent.jitter(), parent.mixes_tenants());
+        }
         try_start(plan, pinned.map_err(Error::clone)?, request, params, lineage, of_map.is_none())
     });
     started.unwrap_or_else(|error| {
@@ -91,7 +93,7 @@ fn try_start(
         .then(|| RunTurns::new(&plan.shared.turns, compiled, schedule));
     if let Some(lineage) = &mut lineage {
         lineage.check(compiled, schedule, turns.as_deref())?;
-        lineage.shared_work.iter().for_each(|work| work.add_version(&plan.is_replaced));
+        lineage.shared_work.iter().for_each(|work| work.add_version(&plan.as_used()));
     }
     if compiled.is_timed {
         params.size = values.iter().map(|(_, data)| data.size()).sum();
@@ -104,7 +106,12 @@ fn try_start(
         catch_panic(|| Ok(values.iter().map(|(value, data)| compiled.weigh(*value, data)).sum()))?;
     let permit = (!shares_admission)
         .then(|| {
-            admission::acquire(plan, (request, &params), (&values, input_bytes), turns.as_ref())
+            admission::acquire(
+                plan,
+                (request, &params),
+                (&values, Some(input_bytes)),
+                turns.as_ref(),
+            )
         })
         .transpose()?;
     let is_queued = matches!(permit, Some(Permit::Queued(_)));
@@ -212,7 +219,7 @@ pub(crate) async fn start_sequence(
         let mut params = params(id, plan.executor().runtime()?, None, &mut request);
         params.tenant = tenant(plan, &mut request, None);
         let version = plan.guard()?;
-        let permit = admission::acquire(plan, (&request, &params), (&[], 0), None)?;
+        let permit = admission::acquire(plan, (&request, &params), (&[], None), None)?;
         let pending = PendingRun {
             params,
             schedule: None,
@@ -295,6 +302,7 @@ fn params(id: RunId, runtime: Handle, now: Option<Instant>, request: &mut Reques
         deadline,
         priority: request.priority.unwrap_or_default(),
         tenant: None,
+        mixes_tenants: false,
         context: std::mem::take(&mut request.context),
         runtime,
         token: request.tokens.first().map(RunToken::child_of).unwrap_or_default(),

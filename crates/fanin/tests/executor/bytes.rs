@@ -1,7 +1,9 @@
 //! Admission by bytes, and the size of a call's work.
 
 use fanin::test::MockDevice;
-use fanin::{Batching, ErrorKind, Executor, ExecutorBuilder, Graph, Limits, Request, Tensor};
+use fanin::{
+    Batching, ErrorKind, Executor, ExecutorBuilder, Graph, Limits, Priority, Request, Tensor,
+};
 use futures::future::join_all;
 
 use crate::support::*;
@@ -151,4 +153,47 @@ async fn a_stated_size_lets_work_on_a_rust_value_be_refused_early() {
     }
     assert_eq!(timed(async { kind(run(100).await) }).await, (ErrorKind::DeadlineExceeded, 0));
     assert!(run(10).await.is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sequence_counts_only_while_a_step_holds_values() {
+    let rig = growing(within(4 * MIB), &chain(&["grow", "shrink"])).await;
+    let sequence = rig.plan.sequence(Request::new()).await.unwrap();
+    assert_eq!(rig.executor.gauges().admitted_bytes, 0);
+
+    let gate = rig.mock.node("shrink").gate();
+    let step = sequence.run(x(5.0));
+    settle().await;
+    let waiting = rig.plan.run(x(0.0));
+    let gauges = rig.executor.gauges();
+    assert_eq!((gauges.admitted_bytes, gauges.queued_runs), (4 * MIB, 1));
+    gate.open();
+    assert!(step.await.is_ok() && waiting.await.is_ok());
+    settle().await;
+    assert_eq!(rig.executor.gauges().admitted_bytes, 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_request_displaces_others_only_if_it_then_keeps_its_place() {
+    let limits = Limits::new().running(1).queued(8).bytes(8 * MIB);
+    let rig = growing(Executor::builder().limits(limits), &chain(&["shrink"])).await;
+    let large = || Request::new().input("x", mebibytes(8)).priority(Priority::High);
+    let gate = rig.mock.node("shrink").gate();
+    let mut runs: Vec<_> = (0..9).map(|_| rig.plan.run(x(0.0))).collect();
+    runs.extend([large(), large()].map(|request| rig.plan.run(request)));
+    gate.open();
+    let served: Vec<_> = join_all(runs).await.iter().map(Result::is_ok).collect();
+    assert_eq!(served, [[true; 5].as_slice(), &[false; 4], &[true, false]].concat());
+}
+
+#[tokio::test(start_paused = true)]
+async fn sizes_that_would_overflow_count_as_the_whole_limit() {
+    let mut graph = Graph::builder("huge");
+    graph.weigh(|_: &char| usize::MAX);
+    let inputs = (graph.input_value::<char>("a"), graph.input_value::<char>("b"));
+    let (a, b) = graph.task_outputs("swap", inputs, ["a", "b"], async |(a, b), _| Ok((b, a)));
+    graph.output("first", a);
+    graph.output("second", b);
+    let request = Request::new().value("a", 'a').value("b", 'b');
+    assert_eq!(load(graph).await.run(request).await.unwrap().take(a).unwrap(), 'b');
 }

@@ -272,3 +272,68 @@ async fn a_context_is_seen_only_under_a_key_and_what_cannot_be_compared_or_weigh
     let error = plan.executor().load(&graph.build().unwrap()).await.unwrap_err();
     assert!(error.to_string().contains("give it a key with `Cache::key`"), "{error}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_hangs_is_not_kept_alive_by_a_stream_of_new_callers() {
+    let graph = single(|node| node.cache(cache()));
+    let rig = Rig::new(&graph).await;
+    rig.mock.node("a").delay(1000 * SECOND);
+    let mut runs = Vec::new();
+    for _ in 0..4 {
+        runs.push(tokio::spawn(rig.plan.run(x(1.0).timeout(100 * MS))));
+        tokio::time::sleep(40 * MS).await;
+        rig.mock.node("a").delay(MS);
+    }
+    let served: Vec<_> = join_all(runs).await.into_iter().map(|it| it.unwrap().is_ok()).collect();
+    assert_eq!((served, rig.mock.calls().len()), (vec![false, false, false, true], 2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_node_inside_a_shared_call_is_given_up_in_time_and_the_result_not_kept() {
+    let rig = Rig::new(&from_x_to_y(|graph, x| {
+        let a = mocked(graph, "a").give_up_before(10 * MS).input(x).output();
+        graph.first_present("merge", [a, x])
+    }))
+    .await;
+    let inner = rig.plan.clone();
+    let graph = from_x_to_y(|graph, x| {
+        graph.task("run", x.with(|node| node.cache(cache())), async move |x: Tensor, call| {
+            Ok(call.run(&inner, Request::new().input("x", x)).await?.take::<Tensor>("y")?)
+        })
+    });
+    let plan = rig.executor.load(&graph).await.unwrap();
+    rig.mock.node("a").delay(SECOND).reply(|_| Ok(Tensor::from([2.0_f32])));
+    assert_eq!(timed(async { y(plan.run(x(1.0).timeout(100 * MS)).await) }).await, (1.0, 90));
+    assert_eq!(y(plan.run(x(1.0)).await), 2.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hit_makes_a_sequence_keep_to_the_version_that_it_came_from() {
+    let rig = Rig::new(&chain(&["old"])).await;
+    let graph = from_x_to_y(|graph, x| {
+        let map = graph.map("map", &rig.plan).each_row("x", x);
+        map.with(|node| node.cache(cache())).stack("y")
+    });
+    let outer = rig.executor.load(&graph).await.unwrap();
+    outer.run(x(1.0)).await.unwrap();
+    let sequence = outer.sequence(Request::new()).await.unwrap();
+    sequence.run(x(1.0)).await.unwrap();
+    rig.plan.replace(&chain(&["new"])).await.unwrap();
+    sequence.run(x(2.0)).await.unwrap();
+    assert_eq!(rig.mock.called_nodes(), ["old", "old"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cache_inside_a_batch_of_several_tenants_is_not_used() {
+    let row = single(|node| node.cache(cache()));
+    let graph = from_x_to_y(|graph, x| {
+        let map = graph.map("map", &row).each_row("x", x).concurrency(1);
+        map.with(|node| node.batch(Batching::new(2).wait(MS))).stack("y")
+    });
+    let rig = Rig::new(&graph).await;
+    for (tenants, calls) in [(["a", "b"], 2), (["c", "c"], 3)] {
+        let answers = join_all(tenants.map(|tenant| rig.plan.run(x(1.0).tenant(tenant)))).await;
+        assert!(answers.iter().all(Result::is_ok));
+        assert_eq!(rig.mock.calls().len(), calls);
+    }
+}

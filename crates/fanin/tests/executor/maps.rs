@@ -299,3 +299,11 @@ async fn a_map_that_does_not_fit_its_body_says_why() {
         assert!(message.contains(part), "{message}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn of_a_loaded_plan_it_uses_only_what_a_replacement_must_keep() {
+    let rig = Rig::new(&chain(&["a", "b"])).await;
+    let graph = from_x_to_y(|graph, x| graph.map("map", &rig.plan).each_row("x", x).stack("a"));
+    let error = rig.executor.load(&graph).await.unwrap_err().to_string();
+    assert!(error.contains(r#""a" is no input or output of graph "test""#), "{error}");
+}

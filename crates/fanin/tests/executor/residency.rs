@@ -198,3 +198,27 @@ async fn a_panic_in_an_outputs_download_is_reported_as_one() {
     }
     rig.executor.shutdown().await;
 }
+
+#[tokio::test]
+async fn an_optional_node_whose_condition_cannot_be_downloaded_is_done_without() {
+    struct Lost(fanin::MemorySpace);
+    impl fanin::DeviceBuffer for Lost {
+        fn space(&self) -> &fanin::MemorySpace {
+            &self.0
+        }
+
+        fn download(&self) -> fanin::Download {
+            Box::pin(async { panic!("no copy") })
+        }
+    }
+    let graph = from_x_to_y(|graph, x| {
+        let condition = mocked(graph, "condition").input(x).output();
+        let extra = mocked(graph, "extra").optional().when(condition).input(x).output();
+        graph.first_present("merge", [extra, x])
+    });
+    let rig = Rig::new(&graph).await;
+    let buffer = || Lost(fanin::MemorySpace::new("gpu"));
+    rig.mock.node("condition").reply(move |_| Ok(Tensor::on_device(DType::Bool, [1], buffer())?));
+    let outputs = rig.plan.run(x(1.0)).await.unwrap();
+    assert_eq!((number(&outputs, "y"), outputs.failures()[0].node()), (1.0, Some("extra")));
+}

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use fanin::graph::NodeBuilder;
 use fanin::{
-    Batching, Call, ErrorKind, Graph, Inputs, Plan, Program, Request, Retry, RunStream, Spec,
-    Tensor,
+    Batching, Call, ErrorKind, Graph, Inputs, Plan, Program, Request, Retry, RunStream, Signature,
+    Spec, Tensor, Type,
 };
 use futures::{StreamExt, TryStreamExt};
 use tokio::time::sleep;
@@ -121,6 +121,92 @@ async fn of_two_hedged_attempts_only_the_first_to_emit_does() {
     let mut items = stream(&load(graph).await, Request::new());
     assert_eq!(all(&mut items).await, [Ok(1), Ok(1)]);
     assert_eq!(items.finish().await.unwrap().take(winner).unwrap(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_hedged_attempt_that_has_emitted_decides_the_result() {
+    for fails in [false, true] {
+        let (mut graph, attempts) = (Graph::builder("hedged"), Arc::new(AtomicU32::new(0)));
+        let items = graph.channel::<u32>("items");
+        let hedged = items.with(|node| node.hedge(10 * MS));
+        let winner = graph.task("a", hedged, async move |items, _| {
+            let attempt = attempts.fetch_add(1, SeqCst);
+            sleep(20 * MS).await;
+            if items.emit(attempt).await.is_ok() {
+                sleep(if fails { MS } else { SECOND }).await;
+                anyhow::ensure!(!fails, unavailable());
+            }
+            Ok(attempt)
+        });
+        graph.output("winner", winner);
+        let mut items = stream(&load(graph).await, Request::new());
+        assert_eq!(items.next().await.unwrap().unwrap(), 0);
+        let result = items.finish().await.map(|mut outputs| outputs.take(winner).unwrap());
+        assert_eq!(result.ok(), (!fails).then_some(0));
+    }
+}
+
+/// Emits each of its rows.
+fn echo(options: Batching) -> fanin::GraphBuilder {
+    let mut graph = Graph::builder("echo");
+    let (rows, items) = (graph.input("x", Spec::f32().dim("n")), graph.channel::<u32>("items"));
+    let inputs = (rows, items).with(|node| node.batch(options));
+    let same = graph.task("echo", inputs, async |(rows, items): (Tensor, _), _| {
+        for number in numbers(&rows) {
+            sleep((9 - number as u32) * MS).await;
+            items.emit(number as u32).await?;
+        }
+        Ok(rows)
+    });
+    graph.output("y", same);
+    graph
+}
+
+#[tokio::test(start_paused = true)]
+async fn closures_and_graphs_that_are_read_go_alone_and_the_others_are_batched() {
+    let batching = || Batching::new(2).wait(MS);
+    let mut outer = Graph::builder("outer");
+    let (rows, items) = (outer.input("x", Spec::f32().dim("n")), outer.channel::<u32>("items"));
+    let inner = Program::graph(&echo(Batching::new(1)).build().unwrap());
+    let same = outer.node("inner", inner).batch(batching()).input(rows).emits(items).output();
+    outer.output("y", same);
+    for plan in [load(echo(batching())).await, load(outer).await] {
+        let (mut one, mut two) = (stream(&plan, x(1.0)), stream(&plan, x(2.0)));
+        let unread = [plan.run(x(3.0)), plan.run(x(4.0))];
+        assert_eq!([all(&mut one).await, all(&mut two).await], [[Ok(1)], [Ok(2)]]);
+        assert_eq!(futures::future::join_all(unread).await.into_iter().map(y).sum::<f32>(), 7.0);
+        let split = Request::new().input("x", [1.0_f32, 2.0, 3.0, 4.0]);
+        assert_eq!(all(&mut stream(&plan, split)).await, [1, 2, 3, 4].map(Ok));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reader_who_leaves_a_batch_does_not_fail_the_others_and_no_row_is_emitted_twice() {
+    let program = Program::task(async |call: Call| {
+        for member in call.members().iter().chain(call.members()) {
+            sleep(5 * MS).await;
+            member.emitter(1)?.emit(numbers(member.input(0)?)[0] as u32).await?;
+        }
+        Ok(call.input(0)?.clone())
+    });
+    let rows = || Spec::f32().dim("n");
+    let signature = Signature::new().input("x", rows()).input("items", Type::channel::<u32>());
+    let program = program.with_signature(signature.output("y", rows()).hinted());
+    let mut graph = Graph::builder("batched");
+    let (input, items) = (graph.input("x", rows()), graph.channel::<u32>("items"));
+    let node = graph.node("a", program).batch(Batching::new(2).wait(MS));
+    let same = node.input(input).emits(items).output();
+    graph.output("y", same);
+    let plan = load(graph).await;
+
+    // Hinted shapes are checked by one more call with the first row.
+    let split = Request::new().input("x", [1.0_f32, 2.0, 3.0, 4.0]);
+    assert_eq!(all(&mut stream(&plan, split)).await, [1, 1, 3, 3].map(Ok));
+
+    let (mut leaving, mut staying) = (stream(&plan, x(1.0)), stream(&plan, x(2.0)));
+    leaving.next().await.unwrap().unwrap();
+    drop(leaving);
+    assert_eq!(all(&mut staying).await, [Ok(2); 2]);
 }
 
 #[tokio::test(start_paused = true)]

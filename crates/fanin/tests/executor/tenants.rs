@@ -167,3 +167,18 @@ async fn a_sequence_passes_its_tenant_on_to_calls_and_traces_and_a_mixed_batch_h
         assert_eq!(both.into_iter().map(y).collect::<Vec<_>>(), [expected; 2]);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn tenants_at_their_limit_keep_their_turns_in_every_plan_and_priority() {
+    let builder = Executor::builder().other_tenants(TenantLimits::new().running(1));
+    let rig = Rig::with(builder, MockDevice::new(), &chain(&["a"])).await;
+    let plans = [rig.plan.clone(), rig.executor.load(&chain(&["a"])).await.unwrap()];
+    rig.mock.node("a").delay(MS);
+    let runs = (0..600).map(|index: u32| {
+        let priority = [fanin::Priority::Low, fanin::Priority::High][index as usize / 300];
+        plans[index as usize / 100 % 2].run(of(index % 100).priority(priority))
+    });
+    let (results, took) = timed(join_all(runs)).await;
+    assert_eq!((results.iter().flatten().count(), took), (600, 6));
+    assert_at_rest(&rig.executor);
+}

@@ -49,7 +49,13 @@ impl Model {
 
     fn applicant(&self, priority: Priority) -> Applicant<'_> {
         let tenant = self.tenant.as_ref();
-        Applicant { quota: &self.quota, tenant, share: Share::of(tenant), priority, input_bytes: 0 }
+        Applicant {
+            quota: &self.quota,
+            tenant,
+            share: Share::of(tenant),
+            priority,
+            input_bytes: Some(0),
+        }
     }
 
     fn arrive(&self, priority: Priority, if_busy: IfBusy) -> Result<Permit, Refusal> {

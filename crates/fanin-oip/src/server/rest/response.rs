@@ -11,9 +11,9 @@ use serde::{Serialize, Serializer};
 use super::JSON_LENGTH;
 use super::request::Wishes;
 use crate::server::gate::Held;
-use crate::server::models::{Answer, FAILURES};
+use crate::server::models::Answer;
 use crate::server::refusal::Refusal;
-use crate::wire::{to_raw, type_name};
+use crate::wire::{FAILURES, to_raw, type_name};
 
 #[derive(Serialize)]
 struct Body<'a> {

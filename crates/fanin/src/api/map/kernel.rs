@@ -37,6 +37,7 @@ impl Device for Map {
         let plan = match &self.body {
             Body::Graph(graph) => context.load_graph(graph).await?,
             Body::Plan(plan) => {
+                self.check_is_declared(&plan.current().compiled)?;
                 context.binding.add_inner_plan(Arc::downgrade(&plan.0) as _);
                 plan.clone()
             }
@@ -45,7 +46,7 @@ impl Device for Map {
         Ok(Arc::new(MapKernel {
             map: self.clone(),
             plan,
-            info: signature.clone().into(),
+            info: KernelInfo::from(signature.clone()).with_one_emitter(true),
             signature,
         }))
     }
@@ -58,6 +59,24 @@ impl Map {
             |name: &Arc<str>| body.names.resolve(&Selector::Name((**name).into()), String::new);
         let inputs = self.inputs.iter().map(|(name, _)| id(name)).collect::<Result<_>>()?;
         Ok([inputs, self.outputs.iter().map(id).collect::<Result<_>>()?])
+    }
+
+    /// `Plan::replace` keeps only the values that a graph declares.
+    fn check_is_declared(&self, body: &CompiledPlan) -> Result<()> {
+        let (graph, outputs) = (&body.graph, body.outputs());
+        // This says so if there is no such value at all.
+        self.resolve(body)?;
+        let is_declared = |name: &str| {
+            graph.inputs().chain(graph.channels()).chain(&outputs).any(|port| port.name() == name)
+        };
+        let mut used = self.inputs.iter().map(|(name, _)| name).chain(&self.outputs);
+        used.find(|name| !is_declared(name)).map_or(Ok(()), |name| {
+            Err(error!(
+                InvalidGraph,
+                "{name:?} is no input or output of graph {:?}, so a replacement of that plan could lack it",
+                graph.name()
+            ))
+        })
     }
 
     fn signature(&self, body: &CompiledPlan) -> Result<Signature> {

@@ -52,13 +52,13 @@ impl Kernel for Batched {
         // Pieces that were all of one size prove nothing.
         if pieces.is_ok() && max_rows > 1 && evidence.as_ref().is_some_and(|it| !it.proves_rows()) {
             self.call_alone(
-                layout.piece(&call, shape.rows, 0..1)?,
+                layout.piece(&layout.muted(&call), shape.rows, 0..1)?,
                 &BatchShape { rows: 1, ..shape.clone() },
             )
             .await?;
         }
         if !follows_rows() {
-            return inner.call(call).await;
+            return inner.call(if call.has_emitted() { layout.muted(&call) } else { call }).await;
         }
         rows::rejoin(call, shape.rows, pieces?).await
     }
@@ -91,10 +91,15 @@ impl Batched {
             anyhow::Ok(reply.into_iter().collect())
         };
         let pieces = stream::iter((0..shape.rows).step_by(most)).map(submit_from);
-        pieces.buffered(PIECES_AT_ONCE).try_collect().await
+        // Items are to come in the order of their rows.
+        let at_once = if self.0.kernel.layout.is_streaming(whole) { 1 } else { PIECES_AT_ONCE };
+        pieces.buffered(at_once).try_collect().await
     }
 
     async fn submit(&self, call: Call, shape: BatchShape) -> anyhow::Result<Reply> {
+        if self.info().has_one_emitter && self.0.kernel.layout.is_streaming(&call) {
+            return self.call_alone(call, &shape).await;
+        }
         let mut place = match self.wait_for_slot(&call, &shape).await? {
             Either::Left(slot) => return self.call_alone(call.with_slot(slot), &shape).await,
             Either::Right(member) => Some(member),

@@ -229,6 +229,12 @@ impl Layout {
         self.with_rows(call).map(width).fold(0, usize::saturating_add)
     }
 
+    /// Whether the caller reads a channel of `call`.
+    pub(super) fn is_streaming(&self, call: &Call) -> bool {
+        let mut inputs = self.inputs.iter().enumerate();
+        inputs.any(|(index, input)| input.kind == Kind::Channel && call.has_input(index))
+    }
+
     /// Whether the two can be in one batch. Tensors on a device cannot be joined.
     pub(super) fn can_join(&self, ours: &Call, theirs: &Call, batch: &BatchShape) -> bool {
         self.inputs.iter().enumerate().all(|(index, input)| {

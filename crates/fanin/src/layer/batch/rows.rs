@@ -39,6 +39,14 @@ impl Layout {
         self.inputs.iter().enumerate().map(join).collect()
     }
 
+    /// The same call without its channels, for rows whose items have been sent already.
+    pub(super) fn muted(&self, call: &Call) -> Call {
+        call.with_inputs(self.inputs.iter().enumerate().map(|(index, input)| match input.kind {
+            Kind::Channel => Data::absent(),
+            _ => input_or_absent(call, index),
+        }))
+    }
+
     /// A call for some of the `count` rows of `call`.
     pub(super) fn piece(
         &self,

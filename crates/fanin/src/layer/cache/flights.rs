@@ -9,6 +9,7 @@ use std::sync::Arc;
 use futures::future::{BoxFuture, Shared, WeakShared};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::runtime;
+use tokio::time::Instant;
 
 use super::key::Key;
 use crate::base::is_single_threaded;
@@ -25,6 +26,7 @@ struct Listed {
     flight: WeakShared<Work>,
     work: Arc<SharedWork>,
     priority: Priority,
+    started: Instant,
     /// Its runtime, if that may stop being driven.
     only_for: Option<runtime::Id>,
 }
@@ -33,7 +35,7 @@ struct Listed {
 pub(super) struct Locked<'a>(MutexGuard<'a, HashMap<Arc<Key>, Listed>>);
 
 /// The deadline for which `call` may be refused early.
-pub(super) fn wanted_until(call: &Call) -> Option<tokio::time::Instant> {
+pub(super) fn wanted_until(call: &Call) -> Option<Instant> {
     call.wanted_until().filter(|_| call.may_be_refused())
 }
 
@@ -59,10 +61,17 @@ impl Flights {
 }
 
 impl Locked<'_> {
-    /// A call does not join a flight of a lower priority, which could stand far behind its own place in the queue.
+    /// A call does not join a flight of a lower priority, which could stand far behind its own place in the queue. Nor
+    /// does it join one that has taken longer than it can wait: that may hang, and new waiters would keep it for ever.
     pub(super) fn join(&self, key: &Key, call: &Call) -> Option<Flight> {
+        let is_overdue = |listed: &Listed| {
+            call.deadline().map(|deadline| (deadline, call.now())).is_some_and(|(deadline, now)| {
+                now.duration_since(listed.started) > deadline.duration_since(now)
+            })
+        };
         let listed = self.0.get(key).filter(|listed| {
             listed.priority >= call.priority()
+                && !is_overdue(listed)
                 && listed.only_for.is_none_or(|runtime| runtime == call.params().runtime.id())
                 && !listed.work.is_outdated()
         })?;
@@ -80,6 +89,7 @@ impl Locked<'_> {
         let runtime = &call.params().runtime;
         let only_for = is_single_threaded(runtime).then(|| runtime.id());
         let flight = flight.downgrade().expect("it has not been polled");
-        self.0.insert(key, Listed { flight, work, priority: call.priority(), only_for });
+        let (priority, started) = (call.priority(), call.now());
+        self.0.insert(key, Listed { flight, work, priority, started, only_for });
     }
 }

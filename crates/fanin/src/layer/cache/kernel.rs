@@ -13,7 +13,7 @@ use super::flights::{Flight, Flights, wanted_until};
 use super::key::{Key, Keys};
 use super::store::{Entry, Store};
 use crate::base::Checker;
-use crate::kernel::{Findings, Replaced, SharedWork};
+use crate::kernel::{Findings, SharedWork, UsedVersion};
 use crate::layer::Site;
 use crate::layer::copy::{COPIED_IN_PLACE, copying};
 use crate::observe::Counter;
@@ -63,8 +63,8 @@ impl Cached {
             call.count(Counter::CacheHit, 1);
             return found;
         }
-        let (key, work) =
-            (Arc::new(key), SharedWork::new(self.0.keys.is_custom(), wanted_until(call)));
+        let work = SharedWork::new(self.0.keys.is_custom(), call.answer_by(), wanted_until(call));
+        let key = Arc::new(key);
         let listing = self.0.flights.unlist_on_drop(key.clone(), work.clone());
         let flight = self.0.clone().fly(call.share(work.clone()), key.clone(), work.clone());
         let flight = flight.map(|result| (drop(listing), result).1).boxed().shared();
@@ -82,8 +82,8 @@ impl Kernel for Cached {
     }
 
     async fn call(&self, call: Call) -> anyhow::Result<Reply> {
-        // Its nested runs would use other versions of plans than everybody else's.
-        if !call.run_handle().outdated_versions().is_empty() {
+        // In an outdated sequence, its nested runs would use other versions of plans than everybody else's.
+        if !self.0.keys.can_tell(&call) || !call.run_handle().outdated_versions().is_empty() {
             return self.0.kernel.call(call).await;
         }
         let is_quick =
@@ -99,8 +99,11 @@ impl Kernel for Cached {
         };
         match found {
             Either::Left(flight) => {
-                let (reply, Findings { failures, versions }) = flight.await?;
+                let (reply, Findings { failures, is_degraded, versions }) = flight.await?;
                 failures.iter().for_each(|failure| call.note_failure(failure));
+                if is_degraded {
+                    call.shared_work_around().for_each(|work| work.set_degraded());
+                }
                 depend_on(&call, &versions);
                 Ok(reply)
             }
@@ -112,10 +115,11 @@ impl Kernel for Cached {
     }
 }
 
-/// For caches around this one.
-fn depend_on(call: &Call, versions: &[Replaced]) {
+/// For caches and sequences around this one.
+fn depend_on(call: &Call, versions: &[UsedVersion]) {
     for version in versions {
         call.shared_work_around().for_each(|work| work.add_version(version));
+        call.run_handle().keep_to(version);
     }
 }
 
@@ -131,7 +135,7 @@ impl Inner {
         let mut calling = pin!(async {
             let reply = self.kernel.call(call.fork()).await?;
             let findings = work.findings();
-            if findings.failures.is_empty() && self.is_sound(&call, &reply) {
+            if !findings.is_degraded && self.is_sound(&call, &reply) {
                 let place = (call.now(), &call.resources().tasks);
                 self.store.insert(key, &reply, findings.versions.clone(), place).await?;
             }

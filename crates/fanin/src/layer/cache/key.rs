@@ -122,6 +122,11 @@ impl Keys {
         matches!(self.source, Source::Custom(_))
     }
 
+    /// No key keeps tenants apart in a call that works for several.
+    pub(super) fn can_tell(&self, call: &Call) -> bool {
+        self.is_across_tenants || !call.mixes_tenants()
+    }
+
     pub(super) fn of(&self, call: &Call) -> anyhow::Result<Key> {
         let mut key = Key::default();
         call.tenant().filter(|_| !self.is_across_tenants).hash(&mut key);

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::Cache;
 use super::key::Key;
 use crate::base::{Tasks, Weigher};
-use crate::kernel::Replaced;
+use crate::kernel::UsedVersion;
 use crate::layer::Site;
 use crate::layer::copy::copying;
 use crate::layer::site::SiteOutput;
@@ -32,7 +32,7 @@ pub(super) struct Store {
 pub(super) struct Entry {
     pub(super) reply: Reply,
     /// The versions of plans that it came from.
-    pub(super) versions: Vec<Replaced>,
+    pub(super) versions: Vec<UsedVersion>,
     expires: Option<Instant>,
     bytes: u64,
 }
@@ -78,8 +78,8 @@ impl Store {
     /// `now` is asked only for an entry that can expire.
     pub(super) fn get(&self, key: &Key, now: impl FnOnce() -> Instant) -> Option<Arc<Entry>> {
         let entry = self.entries.get(key)?;
-        let is_stale =
-            entry.expires.is_some_and(|at| now() >= at) || entry.versions.iter().any(Replaced::get);
+        let is_stale = entry.expires.is_some_and(|at| now() >= at)
+            || entry.versions.iter().any(|it| it.is_replaced.get());
         if is_stale {
             self.entries.remove_if(key, |current| Arc::ptr_eq(current, &entry));
         }
@@ -91,7 +91,7 @@ impl Store {
         &self,
         key: Arc<Key>,
         reply: &Reply,
-        versions: Vec<Replaced>,
+        versions: Vec<UsedVersion>,
         (now, tasks): (Instant, &Tasks),
     ) -> anyhow::Result<()> {
         if self.ttl == Some(Duration::ZERO) {
