@@ -54,7 +54,7 @@ pub(crate) fn tensor_bytes(tensor: &Tensor) -> usize {
     }
 }
 
-#[expect(clippy::ptr_arg, reason = "its spare capacity counts too")]
+/// Its spare capacity counts too.
 fn vec_bytes<T>(vec: &Vec<T>) -> usize {
     size_of::<Vec<T>>() + vec.capacity() * size_of::<T>()
 }
@@ -67,12 +67,14 @@ fn list_bytes<T>(list: &[T], weigh: impl Fn(&T) -> usize) -> usize {
     list.iter().map(weigh).sum()
 }
 
+type DeriveWeigher = dyn Fn(&mut Weighers) -> Weigher + Send + Sync;
+
 /// What one graph knows about the sizes of Rust types.
 #[derive(Default)]
 pub(crate) struct Weighers {
     known: HashMap<TypeId, Weigher>,
     /// Lists, whose weighers are made from those of their items once all types are known.
-    lists: HashMap<TypeId, Box<dyn Fn(&mut Self) -> Weigher + Send + Sync>>,
+    lists: HashMap<TypeId, Box<DeriveWeigher>>,
 }
 
 impl Weighers {

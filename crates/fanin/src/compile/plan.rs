@@ -114,7 +114,7 @@ impl Compiler<'_> {
         };
         let is_refusing = |&node: &NodeId| {
             !wiring[node].may_skip
-                && !graph.node(node).layers.as_ref().is_some_and(|layers| layers.cache.is_some())
+                && graph.node(node).layers.as_ref().is_none_or(|layers| layers.cache.is_none())
                 && !bindings[node].is_empty()
                 && bindings[node].iter().all(can_refuse)
         };

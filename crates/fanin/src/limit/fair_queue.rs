@@ -17,6 +17,9 @@ pub(super) struct Waiter {
     pub(super) on_grant: Option<OnGrant>,
 }
 
+/// A tenant's id, and the tenant itself if its runs are counted.
+pub(super) type InTurn<'a> = (u64, Option<&'a Tenant>);
+
 #[derive(Default)]
 pub(super) struct FairQueue {
     /// By tenant, and then by the numbers of their tickets, which is the order of arrival.
@@ -77,11 +80,8 @@ impl FairQueue {
         self.waiters.insert((id, number), waiter);
     }
 
-    /// The id of the first tenant in turn for which there is room, and that tenant if it is counted.
-    pub(super) fn next(
-        &self,
-        has_room: impl Fn(Option<&Tenant>) -> bool,
-    ) -> Option<(u64, Option<&Tenant>)> {
+    /// The first tenant in turn for which there is room.
+    pub(super) fn next(&self, has_room: impl Fn(Option<&Tenant>) -> bool) -> Option<InTurn<'_>> {
         let in_turn = self.by_turn.iter().map(|(_, id)| (*id, self.lines[id].tenant.as_deref()));
         in_turn.into_iter().find(|&(_, tenant)| has_room(tenant))
     }

@@ -4,7 +4,7 @@ use std::cmp::{Ordering, Reverse};
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::fair_queue::{FairQueue, Waiter};
+use super::fair_queue::{FairQueue, InTurn, Waiter};
 use super::quota::Usage;
 use super::{Applicant, Priority, Quota, Tenant, Ticket};
 
@@ -41,7 +41,7 @@ struct Level {
 }
 
 impl Level {
-    fn next(&self, quota: &Quota, usage: &Usage<'_>) -> Option<(u64, Option<&Tenant>)> {
+    fn next(&self, quota: &Quota, usage: &Usage<'_>) -> Option<InTurn<'_>> {
         // If the plan has no room, that spares a look at each of its tenants.
         let is_open = !self.waiters.is_empty() && usage.has_room(quota, None);
         is_open.then(|| {
@@ -136,7 +136,7 @@ impl WaitQueue {
     }
 
     /// A level that is overdue, then the highest, then the plan with the fewest running, then the tenant in turn.
-    fn next(&self, usage: &Usage<'_>) -> Option<(usize, usize, (u64, Option<&Tenant>))> {
+    fn next(&self, usage: &Usage<'_>) -> Option<(usize, usize, InTurn<'_>)> {
         let candidates = self.plans.iter().enumerate().flat_map(|(index, plan)| {
             plan.levels.iter().enumerate().filter_map(move |(priority, level)| {
                 let tenant = level.next(&plan.quota, usage)?;

@@ -264,18 +264,17 @@ async fn rows_that_differ_and_countless_empty_rows_are_refused() {
 
 #[tokio::test]
 async fn a_map_that_does_not_fit_its_body_says_why() {
-    let problem =
-        async |wire: fn(MapBuilder<'_>, Value<Vec<u32>>, Value<u32>) -> Value<Vec<u32>>| {
-            let mut graph = Graph::builder("wrong");
-            let (list, ten) = (graph.input_value("list"), graph.constant("ten", 10));
-            let all = wire(graph.map("map", &slow_product().0), list, ten);
-            graph.output("all", all);
-            let error = async { Executor::builder().build()?.load(&graph.build()?).await }
-                .await
-                .unwrap_err();
-            assert_eq!((error.kind(), error.node()), (ErrorKind::InvalidGraph, Some("map")));
-            error.to_string()
-        };
+    type Wire = fn(MapBuilder<'_>, Value<Vec<u32>>, Value<u32>) -> Value<Vec<u32>>;
+    let problem = async |wire: Wire| {
+        let mut graph = Graph::builder("wrong");
+        let (list, ten) = (graph.input_value("list"), graph.constant("ten", 10));
+        let all = wire(graph.map("map", &slow_product().0), list, ten);
+        graph.output("all", all);
+        let error =
+            async { Executor::builder().build()?.load(&graph.build()?).await }.await.unwrap_err();
+        assert_eq!((error.kind(), error.node()), (ErrorKind::InvalidGraph, Some("map")));
+        error.to_string()
+    };
     for (message, part) in [
         (
             problem(|map, list, _| map.each("n", list).collect("product")).await,

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use anyhow::{Context, bail};
 use quick_cache::DefaultHashBuilder;
-use smallvec::SmallVec;
 
 use super::Cache;
 use crate::layer::{Site, SiteInput};
@@ -15,11 +14,10 @@ use crate::{Call, Data, Tensor, Type};
 pub(super) type KeyFn = dyn Fn(&Call, &mut Key) -> anyhow::Result<()> + Send + Sync;
 type WriteInput = fn(&Data, &mut Key) -> anyhow::Result<()>;
 
-#[derive(Default)]
 pub(super) struct Key {
     hash: u64,
     /// The tenant, and then what the inputs or the custom key have written.
-    bytes: SmallVec<[u8; 96]>,
+    bytes: Vec<u8>,
     /// Kept to be compared, since its `Hash` need not cover all that its `Eq` does.
     custom: Option<Box<dyn CustomKey>>,
 }
@@ -43,12 +41,13 @@ impl Key {
     /// A custom key is taken to hold about as much as it has written.
     pub(super) fn bytes(&self) -> usize {
         let custom = self.custom.as_ref().map_or(0, |key| size_of_val(&**key) + self.bytes.len());
-        size_of::<Self>() + custom + if self.bytes.spilled() { self.bytes.capacity() } else { 0 }
+        size_of::<Self>() + custom + self.bytes.capacity()
     }
 }
 
 /// `Hash` is the usual way for a value to give its bytes, and keeps one value's from running into the next's.
 impl Hasher for Key {
+    #[inline]
     fn write(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
     }
@@ -128,7 +127,7 @@ impl Keys {
     }
 
     pub(super) fn of(&self, call: &Call) -> anyhow::Result<Key> {
-        let mut key = Key::default();
+        let mut key = Key { hash: 0, bytes: Vec::with_capacity(128), custom: None };
         call.tenant().filter(|_| !self.is_across_tenants).hash(&mut key);
         match &self.source {
             Source::Custom(add) => add(call, &mut key)?,
