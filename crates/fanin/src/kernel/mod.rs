@@ -9,6 +9,7 @@ mod info;
 mod params;
 mod resources;
 mod run;
+#[cfg_attr(not(feature = "cache"), expect(dead_code))]
 mod shared_work;
 
 pub(crate) use activity::{Activity, NodeActivity};
@@ -21,7 +22,9 @@ pub use info::KernelInfo;
 pub(crate) use params::WorkSize;
 pub(crate) use resources::{InsideKernel, LazyPool, Resources};
 pub(crate) use run::{Allocation, NodeInfo, RunHandle, RunParams, RunToken, TurnGuard};
-pub(crate) use shared_work::{Findings, Replaced, SharedWork, UsedVersion};
+#[cfg(feature = "cache")]
+pub(crate) use shared_work::Findings;
+pub(crate) use shared_work::{Replaced, SharedWork, UsedVersion};
 
 use crate::{Reply, async_trait};
 

@@ -12,13 +12,13 @@ use super::ExecutorShared;
 use super::execution_state::ExecutionState;
 use super::state_pool::StatePool;
 use super::turn::TurnQueues;
-use crate::base::{TrackerPerRuntime, drop_and_log_panic, error};
+use crate::base::{NodeId, TrackerPerRuntime, drop_and_log_panic, error};
 use crate::compile::{CompiledPlan, Compiler, NodeKernel};
 use crate::device::InnerPlan;
 use crate::kernel::{Replaced, UsedVersion};
 use crate::limit::{Bounds, Footprints, Quota};
 use crate::observe::PlanObserver;
-use crate::{Error, Graph, Limits, Result};
+use crate::{Error, Graph, Limits, Result, Signature};
 
 /// What all versions of a plan share.
 pub(crate) struct PlanShared {
@@ -68,6 +68,12 @@ pub(super) struct Kernels {
 pub(crate) struct VersionGuard {
     pub(crate) plan: Arc<PlanVersion>,
     pub(super) kernels: Arc<Kernels>,
+}
+
+impl VersionGuard {
+    pub(crate) fn signature(&self, node: NodeId) -> Option<&Signature> {
+        self.kernels.nodes[node].signature.as_deref()
+    }
 }
 
 /// Why a plan takes no more runs.

@@ -238,6 +238,27 @@ async fn several_tensors_go_row_by_row_and_come_back_stacked_even_without_rows()
 }
 
 #[tokio::test(start_paused = true)]
+async fn without_rows_named_extents_follow_from_the_inputs() {
+    let step = |graph: &mut fanin::GraphBuilder, name, input| {
+        let tokens = || Spec::f32().dim("n").dim(name);
+        let signature = fanin::Signature::new().input("x", tokens()).output("y", tokens());
+        let program = fanin::Program::task(async |call: fanin::Call| Ok(call.input(0)?.clone()));
+        graph.node(name, program.with_signature(signature)).input(input).output()
+    };
+    let mut body = Graph::builder("row");
+    let row = body.input("x", Spec::any());
+    let first = step(&mut body, "first", row);
+    let second = step(&mut body, "second", first);
+    let mut graph = Graph::builder("rows");
+    let all = graph.input("x", Spec::any());
+    let stacked = graph.map("map", &body.build().unwrap()).each_row(row, all).stack(second);
+    graph.output("y", stacked);
+    let none = Tensor::new([0, 24], Vec::<f32>::new()).unwrap();
+    let outputs = load(graph).await.run(Request::new().input(all, none.clone())).await.unwrap();
+    assert_eq!(outputs.tensor("y").unwrap(), &none);
+}
+
+#[tokio::test(start_paused = true)]
 async fn rows_that_differ_and_countless_empty_rows_are_refused() {
     let mut body = Graph::builder("row");
     let row = body.input("x", Spec::f32());

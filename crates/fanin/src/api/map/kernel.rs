@@ -6,6 +6,7 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 
 use super::Body;
+use super::empty::{self, Shapes};
 use super::items::{Gather, Items, Spread};
 use crate::base::{ValueId, error, listing};
 use crate::compile::CompiledPlan;
@@ -13,8 +14,8 @@ use crate::graph::Selector;
 use crate::observe::Counter;
 use crate::run::{self, Parent, VersionGuard};
 use crate::{
-    Call, Data, Device, Error, IfBusy, Kernel, KernelInfo, LoadContext, Outputs, Plan, Program,
-    Reply, Request, Result, Run, Signature, async_trait,
+    Call, Data, Device, Dim, Error, IfBusy, Kernel, KernelInfo, LoadContext, Outputs, Plan, Port,
+    Program, Reply, Request, Result, Run, Signature, Tensor, async_trait,
 };
 
 /// The payload of a map's program. The names are those of the body's values.
@@ -107,6 +108,18 @@ struct MapKernel {
     info: KernelInfo,
 }
 
+impl MapKernel {
+    /// Its outputs' ports, with the extents that follow from `inputs`. Later nodes may check those even without rows.
+    fn empty_outputs(&self, body: &VersionGuard, inputs: &[Option<Tensor>]) -> Result<Vec<Port>> {
+        let [input_ids, output_ids] = self.map.resolve(&body.plan.compiled)?;
+        let shape = |tensor: &Tensor| tensor.shape().iter().copied().map(Dim::Fixed).collect();
+        let given = input_ids.into_iter().zip(inputs);
+        let given: Shapes = given.filter_map(|(id, it)| Some((id, shape(it.as_ref()?)))).collect();
+        let (shapes, ports) = (empty::infer(body, given), self.signature.outputs().iter());
+        Ok(ports.zip(output_ids).map(|(port, id)| empty::narrow(port, shapes.get(&id))).collect())
+    }
+}
+
 #[async_trait]
 impl Kernel for MapKernel {
     fn info(&self) -> &KernelInfo {
@@ -115,11 +128,13 @@ impl Kernel for MapKernel {
 
     async fn call(&self, mut call: Call) -> anyhow::Result<Reply> {
         let Map { gather, concurrency, .. } = &self.map;
-        let mut items = PendingItems::new(
-            &self.map,
-            run::version_for(&call, &self.plan.current())?,
-            &mut call,
-        )?;
+        let version = run::version_for(&call, &self.plan.current())?;
+        let tensors: Vec<_> =
+            (0..call.input_count()).map(|at| call.input(at).ok().cloned()).collect();
+        let mut items = PendingItems::new(&self.map, version, &mut call)?;
+        let narrowed =
+            (items.count == 0).then(|| self.empty_outputs(&items.version, &tensors)).transpose()?;
+        drop(tensors);
         call.count(Counter::Mapped, items.count as u64);
 
         // The placeholders are all replaced, unless the map fails.
@@ -155,7 +170,7 @@ impl Kernel for MapKernel {
             }
         }
         drop((running, items));
-        gather.join(call, self.signature.outputs(), results).await
+        gather.join(call, narrowed.as_deref().unwrap_or(self.signature.outputs()), results).await
     }
 }
 

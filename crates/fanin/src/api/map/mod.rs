@@ -1,5 +1,6 @@
 //! A node that runs another graph once for each of a number of items.
 
+mod empty;
 mod items;
 mod kernel;
 
