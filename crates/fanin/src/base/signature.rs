@@ -83,6 +83,11 @@ impl Port {
         Self { ty: self.ty.without_names(), ..self.clone() }
     }
 
+    /// `None` unless it is a tensor of a known rank.
+    pub(crate) fn dims(&self) -> Option<&[Dim]> {
+        self.ty.spec()?.dims()
+    }
+
     /// The port for any number of rows of this one's tensors. A scalar counts as one row.
     pub(crate) fn of_rows(&self) -> Self {
         let mut port = self.without_names();

@@ -4,14 +4,10 @@ use std::collections::HashMap;
 
 use crate::base::ValueId;
 use crate::run::VersionGuard;
-use crate::{Dim, Port, Spec};
+use crate::{Dim, Port};
 
 /// Some values' dimensions, which are fixed where they are known.
 pub(super) type Shapes = HashMap<ValueId, Vec<Dim>>;
-
-fn dims(port: &Port) -> &[Dim] {
-    port.ty().spec().and_then(Spec::dims).unwrap_or_default()
-}
 
 /// Follows the shapes of the body's inputs through the names in its kernels' signatures.
 pub(super) fn infer(body: &VersionGuard, mut shapes: Shapes) -> Shapes {
@@ -19,14 +15,18 @@ pub(super) fn infer(body: &VersionGuard, mut shapes: Shapes) -> Shapes {
         let Some(signature) = body.signature(node) else { continue };
         let inputs = signature.inputs().iter().zip(wiring.by_port());
         let named: Vec<_> = inputs
-            .filter_map(|(port, value)| Some(dims(port).iter().zip(shapes.get(&value?)?.clone())))
+            .filter_map(|(port, value)| {
+                Some(port.dims().unwrap_or_default().iter().zip(shapes.get(&value?)?.clone()))
+            })
             .flatten()
             .filter(|pair| matches!(pair, (Dim::Named(_), Dim::Fixed(_))))
             .collect();
         let resolve =
             |dim| named.iter().find(|(name, _)| *name == dim).map_or(dim, |(_, it)| it).clone();
         for (port, value) in signature.outputs().iter().zip(&wiring.outputs) {
-            shapes.extend(value.map(|value| (value, dims(port).iter().map(resolve).collect())));
+            shapes.extend(value.map(|value| {
+                (value, port.dims().unwrap_or_default().iter().map(resolve).collect())
+            }));
         }
     }
     shapes

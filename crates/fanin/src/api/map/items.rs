@@ -172,7 +172,7 @@ fn stacked_shape(port: &Port, parts: &[Tensor]) -> Result<Extents> {
 
 fn without_rows(call: &Call, index: usize, port: &Port) -> Result<Data> {
     let spec = port.ty().spec();
-    let dims = spec.and_then(Spec::dims).unwrap_or(&[Dim::Free]);
+    let dims = port.dims().unwrap_or(&[Dim::Free]);
     let shape: Extents =
         dims.iter().map(|dim| if let Dim::Fixed(extent) = dim { *extent } else { 0 }).collect();
     Ok(call.alloc_output(index, spec.and_then(Spec::dtype).unwrap_or(DType::F32), shape)?.into())

@@ -6,7 +6,7 @@
 
 use parking_lot::Mutex;
 
-use super::layout::{BatchShape, Layout, dims, extent_in};
+use super::layout::{BatchShape, Layout, extent_in};
 use crate::layer::copy::Extents;
 use crate::{Call, Port, Reply, Signature, Tensor};
 
@@ -81,8 +81,8 @@ impl Evidence {
         if batch.extents.is_empty() {
             return Vec::new();
         }
-        let shape = |(port, axes)| {
-            let dims = dims(port).unwrap_or_default().iter();
+        let shape = |(port, axes): (&Port, _)| {
+            let dims = port.dims().unwrap_or_default().iter();
             let own: Extents = dims.map(|dim| extent_in(member, &self.signature, dim)).collect();
             batch.apply(&own, axes)
         };

@@ -68,14 +68,10 @@ impl BatchShape {
     }
 }
 
-pub(super) fn dims(port: &Port) -> Option<&[Dim]> {
-    port.ty().spec().and_then(Spec::dims)
-}
-
 /// The extent that `dim` has in `call`, or zero if only the kernel could tell.
 pub(super) fn extent_in(call: &Call, signature: &Signature, dim: &Dim) -> usize {
     let in_input = |(index, port): (usize, &Port)| {
-        let axis = dims(port)?.iter().position(|own| own == dim)?;
+        let axis = port.dims()?.iter().position(|own| own == dim)?;
         Some(call.input(index).ok()?.shape()[axis])
     };
     match dim {
@@ -95,7 +91,7 @@ impl Layout {
             let padded = |dim: &Dim| {
                 options.padded_dims.iter().position(|name| *dim == Dim::Named(name.clone()))
             };
-            dims(port).unwrap_or_default().iter().map(padded).collect()
+            port.dims().unwrap_or_default().iter().map(padded).collect()
         };
         let mut inputs = Vec::new();
         for (index, wired) in site.inputs().iter().enumerate() {
@@ -110,7 +106,7 @@ impl Layout {
                 _ if port.ty().spec().is_none() => {
                     bail!("input {name:?} cannot be batched: it is {}", port.ty())
                 }
-                _ if options.shared.contains(&name) || dims(port) == Some(&[]) => Kind::Shared,
+                _ if options.shared.contains(&name) || port.dims() == Some(&[]) => Kind::Shared,
                 _ => Kind::Rows,
             };
             if kind == Kind::Rows && declared.is_some() {
@@ -136,7 +132,7 @@ impl Layout {
         let mut declared = outputs.iter().filter(|port| !is_hint(port));
         declared.try_for_each(|port| check_rows("output", port))?;
         // An export that was traced with one row says 1, and no batch has that many.
-        let has_doubtful_rows = outputs.iter().filter(is_hint).any(|port| match dims(port) {
+        let has_doubtful_rows = outputs.iter().filter(is_hint).any(|port| match port.dims() {
             Some([Dim::Fixed(1), ..]) => options.max_rows == 1,
             dims => matches!(dims, Some([] | [Dim::Fixed(_), ..])),
         });
@@ -159,13 +155,13 @@ impl Layout {
                 bail!("dimension {name:?} cannot be padded in input {:?}", input.name);
             }
         }
-        let named: Vec<_> = signature.inputs().iter().filter_map(dims).flatten().collect();
+        let named: Vec<_> = signature.inputs().iter().filter_map(Port::dims).flatten().collect();
         let is_known = |dim: &Dim| match dim {
             Dim::Fixed(_) => true,
             dim => *dim != Dim::Free && named.contains(&dim),
         };
         let is_unknown =
-            |port: &&Port| !dims(port).is_some_and(|dims| dims[1..].iter().all(is_known));
+            |port: &&Port| !port.dims().is_some_and(|dims| dims[1..].iter().all(is_known));
         match signature.outputs().iter().find(is_unknown) {
             None => Ok(()),
             Some(port) => bail!(
@@ -257,7 +253,7 @@ impl Layout {
 
 fn check_rows(side: &str, port: &Port) -> anyhow::Result<()> {
     let has_rows =
-        port.ty().spec().is_some() && !matches!(dims(port), Some([] | [Dim::Fixed(_), ..]));
+        port.ty().spec().is_some() && !matches!(port.dims(), Some([] | [Dim::Fixed(_), ..]));
     ensure!(has_rows, "{side} {:?} cannot follow a batch: it is {}", port.name(), port.ty());
     Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::layout::{Axes, BatchShape, Input, Kind, Layout, dims, extent_in};
+use super::layout::{Axes, BatchShape, Input, Kind, Layout, extent_in};
 use crate::base::error;
 use crate::layer::copy::{Extents, Side, Stack, assemble, stack};
 use crate::{Call, Data, Error, Port, Reply, Result, Signature, Spec, Tensor};
@@ -153,7 +153,7 @@ pub(super) fn none(call: &Call, signature: Option<&Signature>) -> Result<Reply> 
     let signature = signature.ok_or_else(undeclared)?;
     let output = |(index, port): (usize, &Port)| {
         let dtype = port.ty().spec().and_then(Spec::dtype);
-        let (dtype, dims) = dtype.zip(dims(port)).ok_or_else(undeclared)?;
+        let (dtype, dims) = dtype.zip(port.dims()).ok_or_else(undeclared)?;
         let others = dims.iter().skip(1).map(|dim| extent_in(call, signature, dim));
         let shape: Extents = [0].into_iter().chain(others).collect();
         call.alloc_output(index, dtype, shape)
