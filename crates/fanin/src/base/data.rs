@@ -117,6 +117,12 @@ impl Data {
         }
     }
 
+    /// As `get`, with no virtual call for another value.
+    #[inline]
+    pub(crate) fn as_tensor(&self) -> Option<&Tensor> {
+        if let Repr::Tensor(tensor) = &self.0 { Some(tensor) } else { None }
+    }
+
     pub(crate) fn as_any(&self) -> &dyn Any {
         match &self.0 {
             Repr::Tensor(tensor) => tensor,

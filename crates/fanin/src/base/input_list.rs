@@ -15,9 +15,13 @@ pub(crate) enum InputList {
 }
 
 impl InputList {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_on_host(&self) -> bool {
-        self.iter().flatten().all(|data| data.space().is_none())
+        let is_on_host = |input: &Option<Data>| input.as_ref().and_then(Data::space).is_none();
+        match self {
+            Self::One([only]) => is_on_host(only),
+            _ => self.iter().all(is_on_host),
+        }
     }
 
     /// Sets one of `count` inputs. The first makes room for them all.

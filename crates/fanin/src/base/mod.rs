@@ -27,4 +27,4 @@ pub(crate) use signature::Checker;
 pub use signature::{Port, Signature};
 pub(crate) use tasks::{Tasks, TrackerPerRuntime, catch_panic, drop_and_log_panic};
 pub use ty::{RustType, Type};
-pub(crate) use weigh::{Weigher, Weighers, tensor_bytes};
+pub(crate) use weigh::{Weigher, Weighers};

@@ -25,8 +25,20 @@ impl Weigher {
     }
 
     /// The bytes of host memory that `data` holds, as far as they are known.
+    #[inline]
     pub(crate) fn weigh(&self, data: &Data) -> u64 {
-        self.weigh_any(data.as_any()) as u64
+        match data.as_tensor() {
+            Some(tensor) if tensor.dtype() != DType::Bytes => number_bytes(tensor) as u64,
+            _ => self.weigh_other(data),
+        }
+    }
+
+    #[inline(never)]
+    fn weigh_other(&self, data: &Data) -> u64 {
+        // So that no sum of what closures have said overflows.
+        const MOST: u64 = 1 << 44;
+        let weigher = if data.as_tensor().is_some() { &Self::Tensor } else { self };
+        (weigher.weigh_any(data.as_any()) as u64).min(MOST)
     }
 
     fn weigh_any(&self, value: &dyn Any) -> usize {
@@ -45,12 +57,18 @@ impl fmt::Debug for Weigher {
     }
 }
 
-#[inline]
-pub(crate) fn tensor_bytes(tensor: &Tensor) -> usize {
+fn tensor_bytes(tensor: &Tensor) -> usize {
     match tensor.dtype() {
-        _ if tensor.space().is_some() => 0,
         DType::Bytes => tensor.as_slice().map_or(0, |strings| list_bytes(strings, vec_bytes::<u8>)),
-        dtype => tensor.len() * with_element!(dtype, T => size_of::<T>()),
+        _ => number_bytes(tensor),
+    }
+}
+
+#[inline]
+fn number_bytes(tensor: &Tensor) -> usize {
+    match tensor.space() {
+        None => tensor.len() * with_element!(tensor.dtype(), T => size_of::<T>()),
+        Some(_) => 0,
     }
 }
 

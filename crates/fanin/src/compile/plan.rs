@@ -12,7 +12,7 @@ use super::node_info::describe_nodes;
 use super::place::{NodeKernel, Placement};
 use super::schedule::{Schedule, ScheduleOptions, Schedules};
 use super::wire::{Wiring, wire};
-use crate::base::{NodeId, ValueId, tensor_bytes};
+use crate::base::{NodeId, ValueId};
 use crate::device::{AttachedDevice, CostMode, DeviceBinding, Transfers};
 use crate::graph::{Names, Origin};
 use crate::kernel::NodeInfo;
@@ -164,12 +164,7 @@ impl CompiledPlan {
     /// The bytes of host memory that `data` holds as `value`.
     #[inline]
     pub(crate) fn weigh(&self, value: ValueId, data: &Data) -> u64 {
-        // So that no sum of what closures have said overflows.
-        const MOST: u64 = 1 << 44;
-        data.get().map_or_else(
-            || self.graph.value(value).weigher.weigh(data).min(MOST),
-            |tensor| tensor_bytes(tensor) as u64,
-        )
+        self.graph.value(value).weigher.weigh(data)
     }
 
     /// The nodes that `node` waits for, once for each edge.

@@ -26,7 +26,7 @@ use crate::compile::{NodeKernel, Target, Verdict};
 use crate::device::{UntimedWait, host};
 use crate::kernel::{InsideKernel, NodeActivity, RunHandle};
 use crate::observe::{NodeOutcome, Probe};
-use crate::{Call, Data, Error, ErrorKind, Reply, Result, Tensor};
+use crate::{Call, Data, Error, ErrorKind, Reply, Result};
 
 /// Serves one node, and any that are fused to it, run after run until its state is retired.
 pub(super) async fn serve(
@@ -247,7 +247,7 @@ impl<'a> NodeRun<'a> {
         let mut is_routed = false;
         let finished = catch_panic(|| {
             let reply = reply?;
-            let is_tensor = |data: &Data| data.get::<Tensor>().is_some();
+            let is_tensor = |data: &Data| data.as_tensor().is_some();
             let is_plain = kernel.plain_output.is_some()
                 && matches!(&reply, Some(Reply(Replied::One(data))) if is_tensor(data));
             if let Some(reply) = reply.as_ref().filter(|_| !is_plain) {

@@ -69,7 +69,7 @@ impl<'a> Router<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_output(&mut self, value: Option<ValueId>, data: Data) {
         if let Some(value) = value.filter(|&value| !self.run.schedule().is_supplied(value)) {
             self.run.weigh_value(value, &data);
@@ -78,7 +78,7 @@ impl<'a> Router<'a> {
     }
 
     /// Sends `data` along each route of `value`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(&mut self, value: ValueId, data: Data) {
         let Some((last, others)) = self.run.schedule().routes(value).split_last() else { return };
         for route in others {
