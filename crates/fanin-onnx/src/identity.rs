@@ -6,9 +6,10 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
+use prost::Message;
 use xxhash_rust::xxh3::Xxh3Default;
 
-use crate::proto;
+use crate::proto::{self, Stored};
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum Identity {
@@ -35,11 +36,25 @@ impl Identity {
         Self::Unique(NEXT.fetch_add(1, Relaxed))
     }
 
+    /// For a model that was written in code, whose weights may be in any files.
+    pub(crate) fn of_built(path: PathBuf, model: &mut proto::Model) -> std::io::Result<Self> {
+        Self::new(path, &model.encode_to_vec(), model, |_| true)
+    }
+
     /// `model` is what `bytes`, the file at the canonical `path`, have been read as.
     pub(crate) fn of_file(
         path: PathBuf,
         bytes: &[u8],
         model: &mut proto::Model,
+    ) -> std::io::Result<Self> {
+        Self::new(path, bytes, model, |stored| stored.is_external)
+    }
+
+    fn new(
+        path: PathBuf,
+        bytes: &[u8],
+        model: &mut proto::Model,
+        is_outside_bytes: fn(&Stored) -> bool,
     ) -> std::io::Result<Self> {
         let (mut hash, mut weight_files) = (Xxh3Default::new(), BTreeMap::new());
         hash.update(bytes);
@@ -47,7 +62,7 @@ impl Identity {
             // A small external weight is in the message by now.
             hash.update(weight.raw_data.as_deref().unwrap_or_default());
             if let Some(stored) = &weight.stored
-                && stored.is_external
+                && is_outside_bytes(stored)
                 && !weight_files.contains_key(stored.path())
             {
                 weight_files.insert(stored.path().to_owned(), Stamp::of(stored.path())?);

@@ -23,6 +23,7 @@
 //! stable release, so they may change with any version.
 
 mod analysis;
+pub mod build;
 mod coupling;
 mod diagnosis;
 mod embedded;
@@ -34,6 +35,7 @@ mod kernel;
 mod model;
 #[cfg(feature = "ort")]
 mod onnxruntime;
+mod packed_attention;
 mod partition;
 mod proto;
 mod signature;

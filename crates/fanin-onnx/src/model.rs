@@ -10,7 +10,7 @@ use fanin::{LoadContext, Program, Signature};
 
 use crate::analysis::{self, Flow};
 use crate::identity::Identity;
-use crate::{proto, signature, storage};
+use crate::{coupling, proto, signature, storage};
 
 /// The model at `path`, as a program for an ONNX device. The file is read when the graph is loaded.
 ///
@@ -34,6 +34,8 @@ struct Inner {
     label: String,
     path: PathBuf,
     proto: proto::Model,
+    /// The same model without padding, for the engines that have the operator for that.
+    packed: Option<proto::Model>,
     signature: Signature,
     omitted_outputs: Vec<String>,
     identity: Identity,
@@ -84,6 +86,26 @@ impl Model {
             label,
             path: path.into(),
             proto,
+            packed: None,
+            signature,
+            omitted_outputs,
+            identity,
+        })))
+    }
+
+    pub(crate) fn built(
+        path: &Path,
+        proto: proto::Model,
+        packed: Option<proto::Model>,
+        identity: Identity,
+    ) -> anyhow::Result<Self> {
+        let (label, signature) = (path.display().to_string(), signature::exact(proto.main())?);
+        let (path, omitted_outputs) = (path.into(), Vec::new());
+        Ok(Self(Arc::new(Inner {
+            label,
+            path,
+            proto,
+            packed,
             signature,
             omitted_outputs,
             identity,
@@ -117,6 +139,11 @@ impl Model {
         self.proto().main().weight_bytes()
     }
 
+    /// Whether the answer for one row can depend on the other rows, as it does with dynamic quantisation.
+    pub fn couples_rows(&self) -> bool {
+        self.flattened().is_ok_and(|proto| coupling::couples_rows(&proto))
+    }
+
     /// The model as a program for an ONNX device, like [`file()`].
     pub fn program(&self) -> Program {
         Program::new(self.label(), Source::Read(self.clone()))
@@ -143,6 +170,11 @@ impl Model {
 
     pub(crate) fn proto(&self) -> &proto::Model {
         &self.0.proto
+    }
+
+    /// Its form for an engine that has fanin's own operators, if it has one.
+    pub(crate) fn packed(&self) -> Option<&proto::Model> {
+        self.0.packed.as_ref()
     }
 
     /// Equal for two models that an engine would load alike.
@@ -203,7 +235,15 @@ pub(crate) async fn for_load(
     let (label, path, identity) =
         (model.0.label.clone(), model.0.path.clone(), model.0.identity.clone());
     let (signature, omitted_outputs) = (given.clone(), model.0.omitted_outputs.clone());
-    Ok(Model(Arc::new(Inner { label, path, proto, signature, omitted_outputs, identity })))
+    Ok(Model(Arc::new(Inner {
+        label,
+        path,
+        proto,
+        packed: None,
+        signature,
+        omitted_outputs,
+        identity,
+    })))
 }
 
 /// One message with the file and the cause, so that both show wherever only one would. It keeps the kind

@@ -11,7 +11,12 @@ use crate::proto::{self, element};
 /// Names that exporters give to an extent that has none.
 const PLACEHOLDERS: [&str; 4] = ["", "?", "None", "-1"];
 
+/// With its shapes as hints, as a file's are.
 pub(crate) fn declared(graph: &proto::Graph) -> anyhow::Result<Signature> {
+    exact(graph).map(Signature::hinted)
+}
+
+pub(crate) fn exact(graph: &proto::Graph) -> anyhow::Result<Signature> {
     // Older exporters list every weight as an input too.
     let weights: HashSet<_> = graph.all_weights().map(|weight| &weight.name).collect();
     let inputs = graph.inputs.iter().filter(|input| !weights.contains(&input.name));
@@ -23,7 +28,7 @@ pub(crate) fn declared(graph: &proto::Graph) -> anyhow::Result<Signature> {
     for (name, spec) in ports("output", graph.outputs.iter())? {
         signature = signature.output(name, spec);
     }
-    Ok(signature.hinted())
+    Ok(signature)
 }
 
 pub(crate) fn dims(port: &Port) -> Option<&[Dim]> {

@@ -1,11 +1,9 @@
 //! Builds small ONNX models, so that tests need no downloads.
 
-use bytemuck::cast_slice;
-use fanin::{DType, Spec, Tensor, bf16, f16};
-use half::slice::HalfFloatSliceExt;
+use fanin::{Spec, Tensor};
 use prost::Message;
 
-use crate::proto::{self, Attribute, Operator, ValueInfo, Weight, element};
+use crate::proto::{self, Attribute, Operator, ValueInfo, Weight};
 
 /// A model under construction. It uses opset 17 unless told otherwise.
 ///
@@ -71,7 +69,7 @@ impl ModelBuilder {
     /// # Panics
     /// If it is a tensor of strings, or on a device.
     pub fn constant(mut self, name: &str, tensor: impl Into<Tensor>) -> Self {
-        self.graph.weights.push(Weight { name: name.into(), ..weight(&tensor.into()) });
+        self.graph.weights.push(Weight { name: name.into(), ..Weight::of_tensor(&tensor.into()) });
         self
     }
 
@@ -169,25 +167,5 @@ impl ModelBuilder {
             unknown: Vec::new(),
         };
         [("", self.opset.unwrap_or(17)), ("local", 1), ("com.microsoft", 1)].map(opset).into()
-    }
-}
-
-fn weight(tensor: &Tensor) -> Weight {
-    macro_rules! bytes {
-        ($($dtype:ident: $ty:ty),*) => {
-            match tensor.dtype() {
-                $(DType::$dtype => tensor.as_slice::<$ty>().map(|own| cast_slice(own).to_vec()).ok(),)*
-                DType::F16 => tensor.as_slice::<f16>().map(|own| cast_slice(own.reinterpret_cast()).to_vec()).ok(),
-                DType::BF16 => tensor.as_slice::<bf16>().map(|own| cast_slice(own.reinterpret_cast()).to_vec()).ok(),
-                _ => None,
-            }
-        };
-    }
-    let bytes: Option<Vec<u8>> = bytes!(F32: f32, F64: f64, I8: i8, I16: i16, I32: i32, I64: i64, U8: u8, U16: u16, U32: u32, U64: u64, Bool: bool);
-    Weight {
-        element_type: element::number(Some(tensor.dtype())),
-        dims: tensor.shape().iter().map(|&extent| extent as i64).collect(),
-        raw_data: Some(bytes.expect("a constant holds numbers, on the host").into()),
-        ..Weight::default()
     }
 }

@@ -50,7 +50,7 @@ impl Session {
         shared: Arc<Shared>,
         budget: &MemoryBudget,
     ) -> anyhow::Result<Self> {
-        let proto = model.flattened()?;
+        let proto = model.packed().cloned().map_or_else(|| model.flattened(), Ok)?;
         let inputs: Vec<_> = model.signature().inputs().iter().map(Port::name).collect();
         let (facts, threads, mut needed) = (Facts::of(&proto), &shared.threads, 0);
         let program = loop {

@@ -8,20 +8,26 @@ use prost::Message;
 use super::allocator::Metered;
 use super::library::Library;
 use super::meter::Meter;
-use super::{Ort, precise};
+use super::{Ort, operators, precise};
 use crate::analysis::{Facts, FreshNames, for_each_operator};
 use crate::proto::Operator;
 use crate::{Model, hints, proto, signature};
 
 pub(super) fn load(
     model: &Model,
-    builder: SessionBuilder,
+    options: &Ort,
+    mut builder: SessionBuilder,
     library: &Library,
     budget: &MemoryBudget,
 ) -> anyhow::Result<Metered> {
-    match commit(model.proto().clone(), builder.clone(), library, budget) {
+    let packed = model.packed().filter(|_| options.provider.is_none());
+    if packed.is_some() {
+        builder = builder.with_operators(operators::domain()?).map_err(plain)?;
+    }
+    let proto = packed.unwrap_or(model.proto());
+    match commit(proto.clone(), builder.clone(), library, budget) {
         Err(error) if precise::fails_on_shared_weights(&error) => {
-            let mut proto = model.proto().clone();
+            let mut proto = proto.clone();
             precise::unshare_weights(proto.main_mut());
             // To fuse a `DequantizeLinear` with each of its readers, it would share the weight again.
             commit(proto, builder.with_quant_qdq(false).map_err(plain)?, library, budget)

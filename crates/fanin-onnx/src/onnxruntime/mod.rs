@@ -5,6 +5,7 @@ mod blocks;
 mod library;
 mod load;
 mod meter;
+mod operators;
 mod outputs;
 mod precise;
 mod session;

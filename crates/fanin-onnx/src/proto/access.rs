@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use fanin::{Dim, Spec};
+use bytemuck::cast_slice;
+use fanin::{DType, Dim, Spec, Tensor, bf16, f16};
+use half::slice::HalfFloatSliceExt;
 use prost::Message;
 
 use super::{
@@ -226,6 +228,27 @@ impl Weight {
             dims,
             values.iter().flat_map(|own| own.to_le_bytes()).collect(),
         )
+    }
+
+    /// Without a name.
+    pub(crate) fn of_tensor(tensor: &Tensor) -> Self {
+        macro_rules! bytes {
+        ($($dtype:ident: $ty:ty),*) => {
+            match tensor.dtype() {
+                $(DType::$dtype => tensor.as_slice::<$ty>().map(|own| cast_slice(own).to_vec()).ok(),)*
+                DType::F16 => tensor.as_slice::<f16>().map(|own| cast_slice(own.reinterpret_cast()).to_vec()).ok(),
+                DType::BF16 => tensor.as_slice::<bf16>().map(|own| cast_slice(own.reinterpret_cast()).to_vec()).ok(),
+                _ => None,
+            }
+        };
+    }
+        let bytes: Option<Vec<u8>> = bytes!(F32: f32, F64: f64, I8: i8, I16: i16, I32: i32, I64: i64, U8: u8, U16: u16, U32: u32, U64: u64, Bool: bool);
+        Self {
+            element_type: element::number(Some(tensor.dtype())),
+            dims: tensor.shape().iter().map(|&extent| extent as i64).collect(),
+            raw_data: Some(bytes.expect("a constant holds numbers, on the host").into()),
+            ..Self::default()
+        }
     }
 
     /// The size that its shape and type call for, if they have one.

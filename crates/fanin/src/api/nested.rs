@@ -50,7 +50,8 @@ impl Program {
     pub fn graph(graph: &Graph) -> Self {
         let (label, payload) =
             (format!("graph {:?}", graph.name()), HostPayload(Box::new(Subgraph(graph.clone()))));
-        let program = Self::new(label, payload).with_default_device(host::ASYNC);
+        let mut program = Self::new(label, payload).with_default_device(host::ASYNC);
+        program.graph = Some(Arc::new(graph.clone()));
         if graph.has_node_in_order() { program.in_order() } else { program }
     }
 }

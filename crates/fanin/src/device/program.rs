@@ -15,6 +15,8 @@ pub struct Program {
     is_in_order: bool,
     inline_below: usize,
     has_one_emitter: bool,
+    /// The graph that it is, for outlines. This module cannot name its type.
+    pub(crate) graph: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Program {
@@ -28,6 +30,7 @@ impl Program {
             is_in_order: false,
             inline_below: 0,
             has_one_emitter: false,
+            graph: None,
         }
     }
 

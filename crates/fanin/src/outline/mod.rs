@@ -47,7 +47,8 @@ pub struct NodeOutline {
     pub name: String,
     /// What it does.
     pub program: Program,
-    /// For a [map](crate::GraphBuilder::map), what it runs for each item.
+    /// For a [map](crate::GraphBuilder::map), what it runs for each item. For a [graph as a
+    /// node](Program::graph), that graph.
     pub body: Option<Outline>,
     /// Where it is placed, fallbacks last.
     pub devices: Vec<String>,
@@ -100,7 +101,11 @@ impl Outline {
             NodeOutline {
                 name: node.name.to_string(),
                 program: node.program.clone(),
-                body: node.body.as_ref().map(Graph::outline),
+                body: node
+                    .body
+                    .as_ref()
+                    .or_else(|| node.program.graph.as_ref()?.downcast_ref())
+                    .map(Graph::outline),
                 devices: devices
                     .chain(node.fallbacks.iter().map(|it| &**it))
                     .map(Into::into)

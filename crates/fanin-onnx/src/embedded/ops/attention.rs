@@ -16,21 +16,42 @@ use super::unary::test;
 use crate::embedded::array::{Array, Reader, Type, broadcast_shapes};
 use crate::embedded::context::Context;
 use crate::embedded::value::Kernel;
+use crate::packed_attention::PackedAttention;
 
 /// Queries whose scores are held at once: enough to pay for packing the keys, and few enough for the cache.
 const QUERIES: usize = 128;
 
 pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel>> {
-    if kind != "fanin.Attention" {
-        return Ok(None);
+    match kind {
+        "fanin.Attention" => fused(node).map(Some),
+        "fanin.PackedAttention" => packed(node).map(Some),
+        _ => Ok(None),
     }
+}
+
+fn packed(node: &Node<'_>) -> anyhow::Result<Kernel> {
+    let heads = node.count("heads")?;
+    Ok(Kernel::new(move |cx, mut inputs| {
+        let (x, lengths) = (inputs.array(0)?.contiguous(cx)?, inputs.array(1)?.contiguous(cx)?);
+        let bias = inputs.optional(2)?.map(|bias| bias.contiguous(cx)).transpose()?;
+        let bias = bias.as_ref().map(Array::elements).transpose()?;
+        let attention =
+            PackedAttention::new(x.elements()?, x.dims()?, lengths.elements()?, bias, heads)?;
+        let mut y = Array::new(cx, Type::F32, &attention.output_shape())?;
+        let blocks = attention.blocks(y.elements_mut()?).into_par_iter();
+        blocks.try_for_each(|block| cx.check_cancelled().map(|()| block.compute()))?;
+        Ok(y)
+    }))
+}
+
+fn fused(node: &Node<'_>) -> anyhow::Result<Kernel> {
     let (opset, axis) = (node.opset(), node.int("axis").context("it has no axis")?);
     let (scale, zeroes_nan) = (node.float("scale").unwrap_or(1.0), node.flag("zeroes_nan", false));
-    Ok(Some(Kernel::new(move |cx, mut inputs| {
+    Ok(Kernel::new(move |cx, mut inputs| {
         let (queries, keys, values, mask) =
             (inputs.array(0)?, inputs.array(1)?, inputs.array(2)?, inputs.optional(3)?);
         Attention { queries, keys, values, mask, scale, zeroes_nan }.along(cx, opset, axis)
-    })))
+    }))
 }
 
 /// `softmax(scale * queries * keys + mask) * values`, where `keys` has a column for each key.
