@@ -3,6 +3,7 @@
 mod cuda;
 mod dag;
 mod dynamic;
+mod embed;
 mod limits;
 mod measure;
 mod model;
@@ -38,6 +39,8 @@ enum Command {
     Dag(dag::Args),
     /// Maps, streams, caches and tenants, beside the same jobs in plain Tokio.
     Dynamic,
+    /// MiniLM by its name behind HTTP, beside ONNX Runtime on sorted batches.
+    Embed(embed::Args),
     /// The time to refuse what is past a limit, and the cost of inputs ten times the usual size.
     Limits,
     /// MiniLM through fanin, beside calling its engines directly, and in parts beside the whole.
@@ -67,6 +70,7 @@ fn main() -> anyhow::Result<()> {
         Command::Cuda(args) => cuda::run(&mut bench, &args)?,
         Command::Dag(args) => dag::run(&mut bench, &args)?,
         Command::Dynamic => dynamic::run(&mut bench)?,
+        Command::Embed(args) => embed::run(&mut bench, &args)?,
         Command::Limits => limits::run(&mut bench)?,
         Command::Model(args) => model::run(&mut bench, args)?,
         Command::Pool => pool::run(&mut bench)?,

@@ -5,19 +5,27 @@ use fanin::Port;
 use fanin::outline::NodeOutline;
 use fanin_onnx::Model;
 
-use crate::{output, target};
+use crate::output;
+use crate::target::{self, Target};
 
 pub async fn run(args: target::Args) -> anyhow::Result<()> {
     let target = args.read().await?;
     let mut outline = target.graph().outline();
     // A map in a pipeline file is one node that is called for each row.
     for node in &mut outline.nodes {
-        if let Some(inner) = node.body.take().and_then(|mut body| body.nodes.pop()) {
-            (node.program, node.devices) = (inner.program, inner.devices);
+        if let Some(inner) =
+            node.body.take_if(|body| body.nodes.len() == 1).and_then(|mut body| body.nodes.pop())
+        {
+            (node.program, node.devices, node.body) = (inner.program, inner.devices, inner.body);
             node.notes.extend(["for each row".into()].into_iter().chain(inner.notes));
         }
     }
-    let weights = |node: &NodeOutline| Model::of(&node.program).map(Model::weight_bytes);
+    let weights = |node: &NodeOutline| {
+        target::models(node)
+            .iter()
+            .map(|(model, _)| model.weight_bytes())
+            .reduce(u64::saturating_add)
+    };
     let size = |bytes| ByteSize(bytes).display().si().to_string();
 
     let port = |port: &Port| {
@@ -32,7 +40,10 @@ pub async fn run(args: target::Args) -> anyhow::Result<()> {
         [
             node.name.clone(),
             program.map_or(node.program.label().into(), |name| name.to_string_lossy().into()),
-            format!("on {}", node.devices.join(", ")),
+            format!(
+                "on {}",
+                target::models(node).first().map_or(&node.devices[..], |it| it.1).join(", ")
+            ),
             weights(node).map(size).unwrap_or_default(),
             format!(
                 "reads {}",
@@ -42,20 +53,34 @@ pub async fn run(args: target::Args) -> anyhow::Result<()> {
         ]
     };
     let device = |(name, engine): (String, Option<_>)| {
-        let here = outline.nodes.iter().filter(|node| node.devices.contains(&name));
-        let held = format!("{} of weights", size(here.filter_map(weights).sum()));
+        let here =
+            outline.nodes.iter().flat_map(target::models).filter(|(_, on)| on.contains(&name));
+        let held =
+            format!("{} of weights", size(here.map(|(model, _)| model.weight_bytes()).sum()));
         [
             name,
             Option::map_or(engine, "remote".into(), |it: fanin_pipeline::Engine| it.to_string()),
             held,
         ]
     };
-    let sections = [
+    let mut sections = vec![
         ("inputs", output::table(outline.inputs.iter().map(port))),
         ("outputs", output::table(outline.outputs.iter().map(port))),
         ("nodes", output::table(outline.nodes.iter().map(node))),
         ("devices", output::table(target.devices().into_iter().map(device))),
     ];
+    if let Target::Task(task, ..) = &target {
+        sections[1].1 = output::table(task.signature().outputs().iter().map(port));
+        // Its nodes are the same for every model, and `fanin graph` draws them.
+        sections.remove(2);
+        sections.insert(
+            0,
+            (
+                "model",
+                output::table(task.choices().into_iter().map(|(name, it)| [name.into(), it])),
+            ),
+        );
+    }
     let total = size(outline.nodes.iter().filter_map(weights).sum());
     let sections = sections
         .into_iter()

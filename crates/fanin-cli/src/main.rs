@@ -11,6 +11,7 @@ mod output;
 mod partition;
 mod picture;
 mod placing;
+mod pretrained;
 mod run;
 mod serve;
 mod stop;
@@ -21,12 +22,13 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-/// Run, time, draw and serve ONNX models and pipelines of them.
+/// Run, time, draw and serve Hugging Face models, ONNX models and pipelines of them.
 #[derive(Parser)]
 #[command(
     name = "fanin",
     version,
     after_help = "Examples:
+  fanin serve hf:sentence-transformers/all-MiniLM-L6-v2
   fanin run embed.toml --text text=\"hello\"
   fanin bench model.onnx --concurrency 8
 
@@ -45,11 +47,13 @@ struct Cli {
 enum Command {
     /// Run a model or a pipeline once, or for each line of a text.
     #[command(after_help = "Examples:
+  fanin run hf:dslim/bert-base-NER --text text=\"Ada lives in Lisbon.\"
+  fanin run hf:cross-encoder/ms-marco-MiniLM-L6-v2 --text query=\"a pet\" --text text=cat --text text=car
   fanin run model.onnx --input image=cat.npy --output scores.npz
   fanin run embed.toml --text text=\"hello\" --json --trace trace.json
   fanin run embed.toml --lines text=corpus.txt --output embeddings.jsonl")]
     Run(run::Args),
-    /// List the inputs, outputs, nodes, devices and weights.
+    /// List the inputs, outputs, nodes, devices and weights, and what was chosen for a model by name.
     #[command(after_help = "Example:\n  fanin inspect embed.toml")]
     Inspect(target::Args),
     /// Draw the graph, with its devices and shapes.
@@ -62,8 +66,11 @@ enum Command {
   fanin bench model.onnx --dim sequence_length=128 --concurrency 4
   fanin bench embed.toml --text text=\"hello\" --rate 200 --timeout 250ms")]
     Bench(bench::Args),
-    /// Serve models and pipelines over the Open Inference Protocol (KServe v2), with metrics at /metrics.
-    #[command(after_help = "Example:\n  fanin serve embed.toml model.onnx --http 8000 --grpc 8001")]
+    /// Serve models over the Open Inference Protocol (KServe v2), and those by name also over the APIs of OpenAI,
+    /// Cohere and Text Embeddings Inference.
+    #[command(after_help = "Examples:
+  fanin serve hf:sentence-transformers/all-MiniLM-L6-v2 hf:cross-encoder/ms-marco-MiniLM-L6-v2
+  fanin serve embed.toml classify=model.onnx --http 8000 --grpc 8001")]
     Serve(serve::Args),
     /// Cut a model into smaller ones, and write them with a pipeline file that joins them.
     #[command(after_help = "Example:\n  fanin partition model.onnx --parts 4 --out parts")]

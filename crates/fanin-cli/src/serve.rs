@@ -1,26 +1,29 @@
 //! `fanin serve`.
 
 use std::net::{Ipv4Addr, SocketAddr, ToSocketAddrs};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use fanin::Executor;
+use fanin_api::Api;
+use fanin_models::{HUB_PREFIX, Pretrained, is_repository};
 use fanin_oip::{Listeners, Server, ServerBuilder};
 use futures::FutureExt;
 use tokio::net::TcpListener;
 
 use crate::memory::Memory;
 use crate::placing::Placing;
-use crate::target::Target;
-use crate::{output, terms};
+use crate::target::{self, Target};
+use crate::{output, pretrained, terms};
 
 const TOKEN: &str = "FANIN_TOKEN";
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// ONNX models and pipeline files. Each is served under its file's stem.
+    /// Models by name, ONNX files and pipeline files. Each is served as OWNER/REPO, as its folder's name or as its
+    /// file's stem, unless it is given as NAME=TARGET.
     #[arg(value_name = "TARGET", required = true)]
     targets: Vec<PathBuf>,
 
@@ -61,6 +64,19 @@ pub struct Args {
 
     #[command(flatten, next_help_heading = "Placing")]
     placing: Placing,
+
+    #[command(flatten, next_help_heading = "Models by name")]
+    pretrained: pretrained::Options,
+}
+
+/// A target with the name that it is given, if any. A file may have `=` in its own name.
+fn named(argument: &Path) -> (Option<&str>, &Path) {
+    match argument.to_str().and_then(|text| text.split_once('=')) {
+        Some((name, target)) if !argument.exists() && !name.starts_with(HUB_PREFIX) => {
+            (Some(name), target.as_ref())
+        }
+        _ => (None, argument),
+    }
 }
 
 fn address(text: &str) -> anyhow::Result<SocketAddr> {
@@ -94,22 +110,51 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
     }
 
-    let mut server = token.into_iter().fold(limited(&args), ServerBuilder::bearer_token);
-    let (mut names, budget) = (Vec::new(), args.memory.executor().build()?.memory().clone());
-    for path in &args.targets {
-        let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        ensure!(!names.contains(&name), "two targets would be served as {name:?}; rename one");
+    let (api, names) =
+        load(&args, token.into_iter().fold(limited(&args), ServerBuilder::bearer_token)).await?;
+    let stop = crate::stop::signal_to_stop()?;
+    output::note(format_args!("serving {names:?}: {}", places.join(", ")));
+    api.serve(listeners, stop.map(|()| output::note("draining"))).await;
+    Ok(())
+}
+
+/// Also gives the names of all that it serves.
+async fn load(args: &Args, mut server: ServerBuilder) -> anyhow::Result<(Api, Vec<String>)> {
+    let targets = args.targets.iter().map(|argument| named(argument));
+    let repositories = targets.clone().filter(|(_, path)| is_repository(path)).count();
+    if repositories == 0 {
+        args.pretrained.refuse();
+    }
+    let (mut names, mut tasks) = (Vec::new(), Vec::new());
+    let mut claim = |name: &str| {
+        ensure!(
+            names.iter().all(|own| own != name),
+            "two targets would be served as {name:?}; give one as NAME=TARGET"
+        );
+        names.push(name.to_owned());
+        Ok(())
+    };
+    let budget = args.memory.executor().build()?.memory().clone();
+    for (name, path) in targets {
         // An executor for each, so that every model can use all cores while the others are idle.
         // Memory that one uses is not there for the others, so they share the budget.
         let executor = Executor::builder().share_memory(&budget).measure(true);
-        let target = args.memory.overrule(Target::read(path, &args.placing).await?);
-        server = server.model(&*name, target.load(executor).await?.1);
-        names.push(name);
+        if is_repository(path) {
+            let model = name
+                .into_iter()
+                .fold(args.pretrained.apply(path).lenient(repositories > 1), Pretrained::name);
+            let (task, engine) = target::read_task(&model, &args.placing).await?;
+            claim(task.name())?;
+            tasks.push(task.load(&engine.add_to(executor, &engine.to_string())?.build()?).await?);
+        } else {
+            let name =
+                name.map_or(path.file_stem().unwrap_or_default().to_string_lossy(), Into::into);
+            claim(&name)?;
+            let target = args.memory.overrule(Target::read(path, &args.placing).await?);
+            server = server.model(&*name, target.load(executor).await?.1);
+        }
     }
-    let (server, stop) = (server.build()?, crate::stop::signal_to_stop()?);
-    output::note(format_args!("serving {names:?}: {}", places.join(", ")));
-    server.serve(listeners, stop.map(|()| output::note("draining"))).await;
-    Ok(())
+    Ok((Api::new(server, tasks)?, names))
 }
 
 /// Never an argument, which other users of the machine can read.

@@ -3,26 +3,36 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
+use fanin::outline::NodeOutline;
 use fanin::{Executor, ExecutorBuilder, Graph, Plan};
+use fanin_models::{Precision, Pretrained, Task, is_repository};
 use fanin_onnx::Model;
 use fanin_pipeline::{Engine, Pipeline};
 
-use crate::output;
 use crate::placing::{self, Placing};
+use crate::{output, pretrained};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// An ONNX model, or a pipeline file, whose name ends in .toml. A model may be `hf:OWNER/REPO[@REVISION]/FILE`.
-    #[arg(value_hint = clap::ValueHint::FilePath, help_heading = None)]
+    /// A model by name, as `hf:OWNER/REPO[@REVISION]` or a folder; an ONNX file, as a path or
+    /// `hf:OWNER/REPO[@REVISION]/FILE`; or a pipeline file, whose name ends in .toml.
+    #[arg(value_hint = clap::ValueHint::AnyPath, help_heading = None)]
     pub target: PathBuf,
 
     #[command(flatten, next_help_heading = "Placing")]
     placing: Placing,
+
+    #[command(flatten, next_help_heading = "Models by name")]
+    pretrained: pretrained::Options,
 }
 
 impl Args {
     pub async fn read(&self) -> anyhow::Result<Target> {
+        if is_repository(&self.target) {
+            return Target::read_task(&self.pretrained.apply(&self.target), &self.placing).await;
+        }
+        self.pretrained.refuse();
         Target::read(&self.target, &self.placing).await
     }
 }
@@ -31,6 +41,7 @@ impl Args {
 pub enum Target {
     Model(Graph, Vec<Engine>),
     Pipeline(Box<Pipeline>),
+    Task(Task, Graph, Engine),
 }
 
 impl Target {
@@ -53,22 +64,31 @@ impl Target {
         Ok(Self::Pipeline(pipeline.into()))
     }
 
+    pub async fn read_task(model: &Pretrained, placing: &Placing) -> anyhow::Result<Self> {
+        let (task, engine) = read_task(model, placing).await?;
+        let graph = task.graph([engine.to_string()])?;
+        Ok(Self::Task(task, graph, engine))
+    }
+
     pub fn graph(&self) -> &Graph {
         match self {
-            Self::Model(graph, _) => graph,
+            Self::Model(graph, _) | Self::Task(_, graph, _) => graph,
             Self::Pipeline(pipeline) => pipeline.graph(),
         }
     }
 
     /// Whether `file` is one of its models, their weights, or another file that a pipeline names.
     pub fn reads(&self, file: &Path) -> bool {
-        let named = if let Self::Pipeline(pipeline) = self { pipeline.files() } else { Vec::new() };
+        let named = match self {
+            Self::Model(..) => Vec::new(),
+            Self::Pipeline(pipeline) => pipeline.files(),
+            Self::Task(task, ..) => task.files().into(),
+        };
         let is_file = |own: &PathBuf| {
             own.canonicalize().is_ok_and(|own| file.canonicalize().is_ok_and(|it| it == own))
         };
         let nodes = self.graph().outline().nodes;
-        named.iter().any(is_file)
-            || nodes.iter().filter_map(|it| Model::of(&it.program)).any(|it| it.reads(file))
+        named.iter().any(is_file) || nodes.iter().flat_map(models).any(|(it, _)| it.reads(file))
     }
 
     /// Each one's name, and its engine if it is one.
@@ -80,6 +100,7 @@ impl Target {
             Self::Pipeline(pipeline) => {
                 pipeline.devices().map(|(name, it)| (name.into(), it)).collect()
             }
+            Self::Task(.., engine) => vec![(engine.to_string(), Some(*engine))],
         }
     }
 
@@ -88,10 +109,33 @@ impl Target {
         let loaded = match self {
             Self::Model(graph, engines) => placing::load(builder, graph, engines).await?,
             Self::Pipeline(pipeline) => pipeline.load_with(builder).await?,
+            Self::Task(_, graph, engine) => placing::load(builder, graph, &[*engine]).await?,
         };
         tracing::info!("loaded {:?} in {:.1?}", self.graph().name(), start.elapsed());
         Ok(loaded)
     }
+}
+
+/// The ONNX models that `node` runs, itself or in the graphs inside it, each with its devices.
+pub fn models(node: &NodeOutline) -> Vec<(&Model, &[String])> {
+    let inner = node.body.iter().flat_map(|body| &body.nodes).flat_map(models);
+    Model::of(&node.program).map(|own| (own, &node.devices[..])).into_iter().chain(inner).collect()
+}
+
+/// Reads a model by name, and chooses its engine.
+pub async fn read_task(model: &Pretrained, placing: &Placing) -> anyhow::Result<(Task, Engine)> {
+    ensure!(
+        !placing.cuts(),
+        "a model by name runs whole: give it one --device at most, and no cuts"
+    );
+    let task = model.read().await?;
+    let engine = placing.clone().or_ort(task.model()).kinds()[0];
+    if task.precision() == Precision::Int8 && !engine.gains_from_int8() {
+        output::note(format_args!(
+            "int8 saves memory here, but is no faster than f32: {engine} needs a processor with VNNI for that"
+        ));
+    }
+    Ok((task, engine))
 }
 
 /// Reads a model, and says which of its outputs will be missing.

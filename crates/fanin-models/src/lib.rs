@@ -1,22 +1,51 @@
-//! What it takes to use a published model: its files from the Hugging Face Hub, and its tokenizer.
+//! Published models by name: embed, rerank or classify with a Hugging Face repository or a folder like one.
+//!
+//! ```no_run
+//! use fanin::Executor;
+//! use fanin_models::Embedder;
+//!
+//! # async fn embed() -> anyhow::Result<()> {
+//! let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;
+//! let embedder = Embedder::load(&executor, "hf:sentence-transformers/all-MiniLM-L6-v2").await?;
+//! let vectors = embedder.embed(["a cat", "a dog"]).await?;
+//! assert_eq!(vectors[0].len(), 384);
+//! # Ok(()) }
+//! ```
 //!
 //! # Features
 //! None is on by default.
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `hub` | `hub`: files from the Hugging Face Hub, and `hf:` names in [`locate`] |
+//! | `hub` | `hub`: files from the Hugging Face Hub, and names that start with `hf:` |
 //! | `tokenizers` | `tokenizer`: from text to a model's inputs |
+//! | `tasks` | `Embedder`, `Reranker`, `Classifier` and `EntityRecognizer`, and `tokenizers` |
+//! | `images` | Lets an `ImageClassifier` load, and `tasks` |
 
 #![forbid(unsafe_code)]
 
 mod cache_path;
+#[cfg(feature = "tasks")]
+mod choice;
 #[cfg(feature = "hub")]
 pub mod hub;
+#[cfg(feature = "tokenizers")]
+mod json;
 mod locate;
 #[cfg(any(feature = "hub", feature = "tokenizers"))]
 mod names;
+#[cfg(feature = "tasks")]
+mod network;
+#[cfg(feature = "tasks")]
+mod task;
 #[cfg(feature = "tokenizers")]
 pub mod tokenizer;
 
-pub use locate::{HUB_PREFIX, locate};
+pub use locate::{HUB_PREFIX, is_repository, locate};
+#[cfg(feature = "tasks")]
+pub use network::{Pooling, Precision};
+#[cfg(feature = "tasks")]
+pub use task::{
+    Aggregation, Classifier, Embedder, Entity, EntityRecognizer, ImageClassifier, Label,
+    LoadedTask, Pending, Pretrained, Ranked, Reranker, Results, Scoring, Task, TaskKind,
+};

@@ -1,6 +1,6 @@
 //! Files that are named by a path or by their place on the Hub.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::cache_path::is_plain;
 
@@ -36,6 +36,12 @@ pub async fn locate(name: impl Into<PathBuf>) -> anyhow::Result<PathBuf> {
             "expected hf:OWNER/REPO/FILE or hf:OWNER/REPO@REVISION/FILE, not {name:?}"
         ),
     }
+}
+
+/// Whether `name` is a folder, or a repository on the Hub and not one of its files. This blocks.
+pub fn is_repository(name: &Path) -> bool {
+    let remote = name.to_str().and_then(|name| name.strip_prefix(HUB_PREFIX));
+    remote.map_or_else(|| name.is_dir(), |remote| is_plain(remote) && split(remote).is_none())
 }
 
 /// The repository with its revision, and the file.

@@ -9,5 +9,10 @@ pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 /// How many positions the model has, and the pad token's id.
 pub(crate) const MODEL_CONFIG: &str = "config.json";
 
+/// The words of a WordPiece tokenizer, in repositories without a `tokenizer.json`.
+pub(crate) const VOCABULARY: &str = "vocab.txt";
+/// The tokens that follow those.
+pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
+
 pub(crate) const BESIDE_TOKENIZER: [&str; 4] =
     [SENTENCE_CONFIG, TOKENIZER_CONFIG, SPECIAL_TOKENS, MODEL_CONFIG];

@@ -42,4 +42,4 @@ mod wire;
 #[cfg(feature = "remote")]
 pub use remote::{Endpoints, Remote, model, model_version};
 #[cfg(feature = "server")]
-pub use server::{GrpcService, Listeners, Server, ServerBuilder};
+pub use server::{Accepted, GrpcService, Listeners, Refusal, RefusalKind, Server, ServerBuilder};

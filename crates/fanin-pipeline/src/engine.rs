@@ -76,6 +76,11 @@ impl Engine {
         Self::Ort.check().is_ok().then_some(reason)
     }
 
+    /// Whether it multiplies 8-bit integers faster than `f32` on this machine.
+    pub fn gains_from_int8(self) -> bool {
+        self == Self::Embedded
+    }
+
     pub(crate) fn add_with(
         self,
         builder: ExecutorBuilder,

@@ -6,6 +6,7 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `tokenizers` | `steps::tokenize`, and `tokenizer` for its options |
+//! | `tasks`, `images` | The steps that run a model by its name, such as `embed`, and the one for images |
 //! | `hub` | `hub`: files from the Hugging Face Hub |
 //! | `npy` | `npy`: NumPy's `.npy` and `.npz` files |
 //! | `ort` | The [engines](Engine) `ort` and `ort-cuda` |

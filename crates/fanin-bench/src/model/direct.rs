@@ -87,7 +87,7 @@ fn run_rten(
     Ok((milliseconds_since(start), output))
 }
 
-fn run_ort(session: &mut Session, inputs: &[Tensor; 3]) -> anyhow::Result<Timed> {
+pub fn run_ort(session: &mut Session, inputs: &[Tensor; 3]) -> anyhow::Result<Timed> {
     let start = Instant::now();
     let mut bound = Vec::new();
     for (name, input) in INPUTS.into_iter().zip(inputs) {

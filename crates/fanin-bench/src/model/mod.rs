@@ -12,6 +12,7 @@ use fanin::{Executor, ExecutorBuilder, Plan, Request, Tensor};
 use fanin_onnx::ort::environment::{Environment, GlobalThreadPoolOptions};
 use fanin_onnx::{Embedded, Model, Ort, Strategy, ort};
 
+pub use self::direct::run_ort;
 use crate::measure::Bench;
 
 pub const INPUTS: [&str; 3] = ["input_ids", "attention_mask", "token_type_ids"];

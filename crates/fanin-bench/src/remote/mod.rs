@@ -12,9 +12,9 @@ use fanin_oip::Remote;
 use futures::{StreamExt, TryStreamExt};
 use tokio::runtime::Runtime;
 
-use self::servers::Process;
 use crate::measure::{Bench, Sampler, per_operation};
 use crate::model::{INPUTS, OUTPUT, Tokens};
+use crate::process::Process;
 
 const SMALL: [f32; 16] = [1.5; 16];
 const IN_FLIGHT: usize = 32;
@@ -43,7 +43,7 @@ pub fn run(bench: &mut Bench, args: Args) -> anyhow::Result<()> {
     let download = fanin_pipeline::hub::fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx");
     let model = args.model.map_or_else(|| runtime.block_on(download), Ok)?;
     let (ours, theirs) =
-        (Process::ours(Some(&model), bench.threads)?, Process::mlserver(&model, bench.threads)?);
+        (servers::ours(Some(&model), bench.threads)?, servers::mlserver(&model, bench.threads)?);
 
     let (small, tokens) = (|| Request::new().input("x", SMALL), Tokens::new([1, 16])?);
     let contenders = [("fanin", &ours, "identity"), ("mlserver", &theirs, "identity")];
@@ -58,9 +58,9 @@ pub fn run(bench: &mut Bench, args: Args) -> anyhow::Result<()> {
 
 /// One call after another, with fanin on both sides or tonic on both.
 fn round_trip(bench: &mut Bench) -> anyhow::Result<()> {
-    let (runtime, server) = (bench.runtime.clone(), Process::ours(None, bench.threads)?);
-    let plan = runtime.block_on(client(&server.addresses[0], "identity", (&["x"], "y")))?;
-    let bare = runtime.block_on(echo::Client::connect(&server.addresses[1]))?;
+    let (runtime, server) = (bench.runtime.clone(), servers::ours(None, bench.threads)?);
+    let plan = runtime.block_on(client(&server.words[0], "identity", (&["x"], "y")))?;
+    let bare = runtime.block_on(echo::Client::connect(&server.words[1]))?;
     let ours = |repeats| {
         let plan = plan.clone();
         timed(&runtime, async move {
@@ -105,7 +105,7 @@ fn throughput(
     let runtime = &*bench.runtime.clone();
     let (mut contenders, mut first) = (Vec::<(_, Sampler<'_>)>::new(), None);
     for &(name, server, model) in servers {
-        let plan = runtime.block_on(client(&server.addresses[0], model, ports))?;
+        let plan = runtime.block_on(client(&server.words[0], model, ports))?;
         let answer: Tensor =
             runtime.block_on(async { plan.run(request()).await })?.take(ports.1)?;
         let (answer, expected) =

@@ -1,10 +1,9 @@
 //! The servers, each in a process of its own.
 
-use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use fanin::{Batching, Executor, Graph, Spec};
 use fanin_oip::{Listeners, Server};
 use fanin_onnx::Ort;
@@ -12,49 +11,24 @@ use tempfile::TempDir;
 use tokio::net::TcpListener;
 
 use crate::model::{INPUTS, OUTPUT};
+use crate::process::Process;
 
-/// Killed when dropped.
-pub(super) struct Process {
-    child: Child,
-    /// What it printed first.
-    pub(super) addresses: Vec<String>,
-    _folder: Option<TempDir>,
+/// It prints fanin's address, and then the bare echo's.
+pub(super) fn ours(model: Option<&Path>, threads: usize) -> anyhow::Result<Process> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command.args(["remote", "--be-server", "--threads", &threads.to_string()]);
+    Process::start(
+        command.args(model.iter().flat_map(|path| ["--model".as_ref(), path.as_os_str()])),
+        None,
+    )
 }
 
-impl Process {
-    /// fanin's address, and then the bare echo's.
-    pub(super) fn ours(model: Option<&Path>, threads: usize) -> anyhow::Result<Self> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.args(["remote", "--be-server", "--threads", &threads.to_string()]);
-        Self::start(
-            command.args(model.iter().flat_map(|path| ["--model".as_ref(), path.as_os_str()])),
-            None,
-        )
-    }
-
-    pub(super) fn mlserver(model: &Path, threads: usize) -> anyhow::Result<Self> {
-        let (folder, mut command) = (TempDir::new()?, Command::new("python3"));
-        command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/interop/mlserver_peer.py"));
-        command.arg(folder.path()).arg(model.canonicalize()?).arg(threads.to_string());
-        Self::start(&mut command, Some(folder))
-            .context("MLServer needs the packages in tests/interop/requirements.txt")
-    }
-
-    fn start(command: &mut Command, _folder: Option<TempDir>) -> anyhow::Result<Self> {
-        let (child, mut line) = (command.stdout(Stdio::piped()).spawn()?, String::new());
-        let mut process = Self { child, addresses: Vec::new(), _folder };
-        BufReader::new(process.child.stdout.as_mut().context("it has no stdout")?)
-            .read_line(&mut line)?;
-        process.addresses.extend(line.split_whitespace().map(String::from));
-        ensure!(!process.addresses.is_empty(), "a server did not start");
-        Ok(process)
-    }
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        _ = (self.child.kill(), self.child.wait());
-    }
+pub(super) fn mlserver(model: &Path, threads: usize) -> anyhow::Result<Process> {
+    let (folder, mut command) = (TempDir::new()?, Command::new("python3"));
+    command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/interop/mlserver_peer.py"));
+    command.arg(folder.path()).arg(model.canonicalize()?).arg(threads.to_string());
+    Process::start(&mut command, Some(folder))
+        .context("MLServer needs the packages in tests/interop/requirements.txt")
 }
 
 /// With metrics on, as `fanin serve` has them.

@@ -26,6 +26,10 @@ pub struct Inputs {
     /// A text for an input of strings. Repeat it with one name for a batch.
     #[arg(long, value_name = "NAME=STRING", value_parser = named)]
     text: Vec<(String, String)>,
+
+    /// A JPEG or PNG file for an input of images. Repeat it with one name for a batch.
+    #[arg(long, value_name = "NAME=FILE", value_parser = named_file)]
+    image: Vec<(String, PathBuf)>,
 }
 
 pub fn named(argument: &str) -> Result<(String, String), &'static str> {
@@ -42,7 +46,14 @@ pub fn named_file(argument: &str) -> Result<(String, PathBuf), &'static str> {
 
 impl Inputs {
     pub fn files(&self) -> impl Iterator<Item = &PathBuf> {
-        self.input.iter().map(|(_, path)| path).chain(&self.inputs)
+        self.input.iter().chain(&self.image).map(|(_, path)| path).chain(&self.inputs)
+    }
+
+    /// What people would call each row of the input `name`: its text, or its file's name.
+    pub fn captions(&self, name: &str) -> Vec<String> {
+        let images = self.image.iter().map(|(own, path)| (own, path.display().to_string()));
+        let all = self.text.iter().map(|(own, text)| (own, text.clone())).chain(images);
+        all.filter(|(own, _)| *own == name).map(|(_, caption)| caption).collect()
     }
 
     pub fn read(&self, graph: &Graph) -> anyhow::Result<Named> {
@@ -55,13 +66,27 @@ impl Inputs {
             let array = npy::read(path).with_context(|| format!("input {name:?}"))?;
             given.push((name.clone(), array, path.display().to_string()));
         }
-        for (index, (name, _)) in self.text.iter().enumerate() {
-            if self.text[..index].iter().all(|(earlier, _)| earlier != name) {
-                let all =
-                    self.text.iter().filter(|(own, _)| own == name).map(|(_, text)| text.clone());
-                let tensor = texts(find(graph, name).context("--text")?, all.collect())?;
-                given.push((name.clone(), tensor, "--text".into()));
-            }
+        for (name, all) in by_name(&self.text) {
+            let tensor = texts(find(graph, name).context("--text")?, all.cloned().collect())?;
+            given.push((name.into(), tensor, "--text".into()));
+        }
+        for (name, paths) in by_name(&self.image) {
+            let port = find(graph, name).context("--image")?;
+            let takes_files =
+                port.ty().spec().is_some_and(|spec| spec.overlaps(&Spec::bytes().dim("batch")));
+            ensure!(
+                takes_files,
+                "input {name:?} takes {}, not an image's file; a model by name can decode it",
+                port.ty()
+            );
+            let read = |path: &PathBuf| {
+                std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+            };
+            given.push((
+                name.into(),
+                paths.map(read).collect::<anyhow::Result<Vec<_>>>()?.into(),
+                "--image".into(),
+            ));
         }
 
         let (mut sources, mut inputs) = (HashMap::new(), Vec::new());
@@ -74,6 +99,15 @@ impl Inputs {
         }
         Ok(inputs)
     }
+}
+
+/// Each name once, with all that is given for it.
+fn by_name<T>(given: &[(String, T)]) -> impl Iterator<Item = (&str, impl Iterator<Item = &T>)> {
+    let is_first =
+        |&(index, (name, _)): &(usize, &(String, T))| given[..index].iter().all(|it| it.0 != *name);
+    given.iter().enumerate().filter(is_first).map(move |(_, (name, _))| {
+        (name.as_str(), given.iter().filter(move |(own, _)| own == name).map(|(_, value)| value))
+    })
 }
 
 fn to_fit(port: &Port, array: Tensor) -> anyhow::Result<Tensor> {

@@ -1,5 +1,6 @@
 //! `fanin run`.
 
+mod answers;
 mod json;
 mod lines;
 mod summary;
@@ -7,14 +8,15 @@ mod summary;
 use std::io::Write;
 use std::path::PathBuf;
 
+use fanin::Outputs;
 use fanin::trace::{Level, Trace};
-use fanin::{Graph, Outputs};
 use fanin_pipeline::{Draft, npy};
 
 use crate::inputs::{self, Inputs};
 use crate::memory::Memory;
+use crate::output;
+use crate::target::{self, Target};
 use crate::terms::{self, Terms};
-use crate::{output, target};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -79,7 +81,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
         None => {
             match plan.run(terms::limited(inputs::request(&inputs), args.terms.timeout)).await {
-                Ok(outputs) => deliver(&args, graph, &outputs),
+                Ok(outputs) => deliver(&args, &target, &outputs),
                 Err(error) => Err(error.into()),
             }
         }
@@ -96,7 +98,8 @@ fn extension(args: &Args) -> Option<String> {
     Some(args.output.as_ref()?.extension()?.to_string_lossy().to_lowercase())
 }
 
-fn deliver(args: &Args, graph: &Graph, outputs: &Outputs) -> anyhow::Result<()> {
+fn deliver(args: &Args, target: &Target, outputs: &Outputs) -> anyhow::Result<()> {
+    let graph = target.graph();
     let all = || graph.output_names().map(|name| (name, outputs.tensor(name).ok()));
     let present = || all().filter_map(|(name, tensor)| Some((name, tensor?)));
     let json = || serde_json::to_string(&json::Named { graph, outputs });
@@ -108,8 +111,15 @@ fn deliver(args: &Args, graph: &Graph, outputs: &Outputs) -> anyhow::Result<()> 
         )
     };
     // Printed first, so that the result is not lost if it cannot be saved; and the other way round.
-    let printed =
-        if args.json { output::print([json()?]) } else { output::print(all().map(describe)) };
+    let printed = match target {
+        _ if args.json => output::print([json()?]),
+        Target::Task(task, ..)
+            if let Some(table) = answers::table(task.kind(), &args.inputs, outputs)? =>
+        {
+            output::print(table)
+        }
+        _ => output::print(all().map(describe)),
+    };
     for failure in outputs.failures() {
         output::warning(format_args!("the run went on without {failure:#}"));
     }

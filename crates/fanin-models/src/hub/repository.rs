@@ -12,7 +12,7 @@ use super::client::{Answer, Client, Metadata};
 use super::download::{download, progress_bar};
 use super::{Hub, blocking};
 use crate::cache_path::is_plain;
-use crate::names::BESIDE_TOKENIZER;
+use crate::names::{ADDED_TOKENS, BESIDE_TOKENIZER, VOCABULARY};
 
 /// A model repository at one commit, from [`Hub::repository`].
 ///
@@ -65,7 +65,7 @@ impl Repository {
     /// The local path of `file`, which is downloaded unless it is in the cache.
     ///
     /// The files that it needs come with it: an `.onnx` file's external weights, and the configuration files
-    /// beside a `tokenizer.json`. A download goes on where an earlier one broke off.
+    /// beside a `tokenizer.json` or a `vocab.txt`. A download goes on where an earlier one broke off.
     ///
     /// # Errors
     /// If the repository has no such file, or one of them is not cached and cannot be downloaded.
@@ -78,14 +78,41 @@ impl Repository {
     pub async fn fetch(&mut self, file: &str) -> anyhow::Result<PathBuf> {
         let fetched = async {
             let path = self.require(file).await?;
-            if file.ends_with(".onnx") {
-                self.fetch_weights(file, &path).await?;
-            } else if file.ends_with("tokenizer.json") {
-                self.fetch_tokenizer_configs(file, &path).await?;
-            }
-            anyhow::Ok(path)
+            self.fetch_companions(file, &path).await.map(|()| path)
         };
         fetched.await.with_context(|| format!("cannot download {file} from {}", self.name))
+    }
+
+    /// As [`Repository::fetch`], but `None` if the commit has no such file, which the cache remembers. It is for use
+    /// after a file has been fetched, so that the commit is known.
+    ///
+    /// # Errors
+    /// If the cache cannot tell, and the Hub is out of reach.
+    ///
+    /// # Panics
+    /// As that.
+    ///
+    /// # Cancel safety
+    /// As that.
+    pub async fn find(&mut self, file: &str) -> anyhow::Result<Option<PathBuf>> {
+        let found = async {
+            let Some(path) = self.fetch_if_present(file).await? else { return Ok(None) };
+            self.fetch_companions(file, &path).await.map(|()| Some(path))
+        };
+        found.await.with_context(|| format!("cannot download {file} from {}", self.name))
+    }
+
+    async fn fetch_companions(&mut self, file: &str, path: &Path) -> anyhow::Result<()> {
+        if file.ends_with(".onnx") {
+            self.fetch_weights(file, path).await
+        } else if file.ends_with("tokenizer.json") {
+            self.fetch_tokenizer_configs(file, path).await
+        } else if file.ends_with(VOCABULARY) {
+            self.fetch_if_present(&beside(file, ADDED_TOKENS)).await?;
+            self.fetch_tokenizer_configs(file, path).await
+        } else {
+            Ok(())
+        }
     }
 
     async fn fetch_weights(&mut self, model: &str, path: &Path) -> anyhow::Result<()> {
@@ -128,21 +155,25 @@ impl Repository {
         })
     }
 
-    async fn fetch_if_present(&mut self, file: &str) -> anyhow::Result<()> {
-        let is_missing = match self.look_up(file).await? {
-            Entry::Present(_) | Entry::Absent => false,
-            Entry::Unknown => self.download(file).await?.is_none(),
+    async fn fetch_if_present(&mut self, file: &str) -> anyhow::Result<Option<PathBuf>> {
+        let found = match self.look_up(file).await? {
+            Entry::Present(path) => return Ok(Some(path)),
+            Entry::Absent => return Ok(None),
+            Entry::Unknown => self.download(file).await?,
             // A proxy or a mirror can be wrong for a while, so it is asked again whenever it is in reach.
-            Entry::Unconfirmed => matches!(self.download(file).await, Ok(None)),
+            Entry::Unconfirmed => match self.download(file).await {
+                Ok(found) => found,
+                Err(_) => return Ok(None),
+            },
         };
-        if let Some(commit) = self.commit.clone().filter(|_| is_missing) {
+        if let Some(commit) = self.commit.clone().filter(|_| found.is_none()) {
             let (file, is_confirmed) = (file.to_owned(), self.is_absence_confirmed);
             // A cache that cannot be written only means asking again next time.
             _ = self
                 .in_cache(move |cache| Ok(cache.mark_absent(&commit, &file, is_confirmed)?))
                 .await;
         }
-        Ok(())
+        Ok(found)
     }
 
     async fn look_up(&mut self, file: &str) -> anyhow::Result<Entry> {

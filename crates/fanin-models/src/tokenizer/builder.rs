@@ -21,7 +21,8 @@ pub struct TokenizerBuilder {
 }
 
 impl Tokenizer {
-    /// Reads the `tokenizer.json` at `path`, and the model's configuration files in its folder. This blocks.
+    /// Reads the `tokenizer.json` or the WordPiece `vocab.txt` at `path`, and the model's configuration files in its
+    /// folder. This blocks.
     ///
     /// # Errors
     /// If one of them, other than `config.json`, cannot be read or is malformed. The error names the file.

@@ -1,15 +1,14 @@
 //! What a model's configuration files say about cutting and padding its text.
 
-use std::io::ErrorKind;
 use std::path::Path;
 
-use anyhow::Context;
 use serde::Deserialize;
 use serde_json::Value;
 use tokenizers::{PaddingDirection, TruncationDirection};
 
 use super::Side;
-use super::file::{TokenizerFile, read_text};
+use super::file::TokenizerFile;
+use crate::json;
 use crate::names::BESIDE_TOKENIZER;
 
 /// Lengths from here on stand for "none". transformers writes 1e30.
@@ -44,10 +43,8 @@ pub(super) struct Configs {
 
 impl Configs {
     pub(super) fn beside(tokenizer: &Path) -> anyhow::Result<Self> {
-        let [sentence, tokenizer, special_tokens, model] = BESIDE_TOKENIZER.map(|name| {
-            let path = tokenizer.with_file_name(name);
-            read(&path).with_context(|| format!("cannot read {}", path.display()))
-        });
+        let [sentence, tokenizer, special_tokens, model] =
+            BESIDE_TOKENIZER.map(|name| json::read(&tokenizer.with_file_name(name)));
         Ok(Self {
             sentence: sentence?,
             tokenizer: tokenizer?,
@@ -110,17 +107,6 @@ impl Configs {
         };
         Side::deserialize(&self.tokenizer["truncation_side"]).unwrap_or(of_file)
     }
-}
-
-fn read(path: &Path) -> anyhow::Result<Value> {
-    let text = match read_text(path) {
-        Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(Value::Null),
-        text => text?,
-    };
-    // Python writes three numbers that JSON does not have.
-    let standard =
-        || text.replace("-Infinity", "null").replace("Infinity", "null").replace("NaN", "null");
-    Ok(serde_json::from_str(&text).or_else(|_| serde_json::from_str(&standard()))?)
 }
 
 /// The first of `keys` that holds a real length.

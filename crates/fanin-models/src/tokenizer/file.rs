@@ -3,7 +3,6 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use anyhow::{anyhow, ensure};
 use fanin::{Error, ErrorKind};
@@ -15,7 +14,8 @@ use tokenizers::{
 };
 
 use super::seams::Seams;
-use super::version2;
+use super::{version2, vocabulary};
+use crate::json::read_text;
 
 pub(super) struct TokenizerFile {
     pub(super) path: PathBuf,
@@ -41,7 +41,10 @@ struct Preparation {
 
 impl TokenizerFile {
     pub(super) fn read(path: &Path) -> anyhow::Result<Self> {
-        let read = unless_panic(|| Self::parse(path, &read_text(path)?));
+        let read = unless_panic(|| match path.extension().is_some_and(|it| it == "txt") {
+            true => Self::parse(path, &vocabulary::to_tokenizer(path)?),
+            false => Self::parse(path, &read_text(path)?),
+        });
         read.unwrap_or_else(|message| Err(anyhow!(message)))
             .map_err(|cause| anyhow!("{}: cannot read a tokenizer: {cause}", path.display()))
     }
@@ -147,13 +150,4 @@ fn flatten(step: &Value) -> Vec<&Value> {
         Some(steps) => steps.iter().flat_map(flatten).collect(),
         None => vec![step],
     }
-}
-
-/// A file's text without a byte-order mark, which some editors add and JSON does not allow.
-pub(super) fn read_text(path: &Path) -> io::Result<String> {
-    let mut text = fs::read_to_string(path)?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
 }

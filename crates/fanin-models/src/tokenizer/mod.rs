@@ -16,10 +16,12 @@ mod excerpt;
 mod file;
 mod filler;
 mod reader;
+pub(crate) mod rows;
 mod seams;
 mod step;
 mod tokens;
 mod version2;
+mod vocabulary;
 
 use std::fmt;
 use std::sync::Arc;
@@ -31,7 +33,7 @@ use reader::Reader;
 pub use tokens::Tokens;
 
 /// For a model that names no limit, a text with more tokens is refused, as it could exhaust memory.
-const MOST_TOKENS: usize = 1 << 20;
+pub(crate) const MOST_TOKENS: usize = 1 << 20;
 /// How far past the limit a text that is refused is still counted, to tell its length.
 const COUNTED_PAST_LIMIT: usize = 1 << 14;
 
@@ -74,6 +76,11 @@ impl Tokenizer {
     /// The id that rows are padded with.
     pub fn pad_id(&self) -> u32 {
         self.pad_id
+    }
+
+    /// How the vocabulary spells the token `id`, if it has one.
+    pub fn token(&self, id: u32) -> Option<String> {
+        self.file.plain.id_to_token(id)
     }
 
     /// The tokens of `text`, with the model's special tokens and without padding. This blocks.
@@ -159,6 +166,44 @@ impl Tokenizer {
         let message =
             format!("{what} has {about}{length} tokens, and the limit is {limit}; {advice}");
         Err(Error::new(ErrorKind::InvalidInput, message))
+    }
+}
+
+#[cfg(feature = "tasks")]
+impl Tokenizer {
+    /// The same tokenizer with other rules for a long text, where they are given.
+    pub(crate) fn cutting(&self, truncates: Option<bool>, side: Option<Side>) -> Self {
+        let truncates = truncates.unwrap_or(self.truncates);
+        Self { truncates, truncate_side: side.unwrap_or(self.truncate_side), ..self.clone() }
+    }
+
+    pub(crate) fn has_offsets(&self) -> bool {
+        self.has_offsets
+    }
+
+    /// The same tokenizer for whole texts, with offsets.
+    pub(crate) fn without_limit(&self) -> Self {
+        Self { max_length: None, has_offsets: true, ..self.clone() }
+    }
+
+    /// The part of `text` that its first `tokens` stand for, or all of it if the model would read no more anyway.
+    pub(crate) fn start_of<'a>(&self, text: &'a str, tokens: usize) -> fanin::Result<&'a str> {
+        if tokens >= self.limit() {
+            return Ok(text);
+        }
+        let max_length = Some(tokens + self.file.special_count(false));
+        let cutter =
+            Self { max_length, ..self.without_limit().cutting(Some(true), Some(Side::Right)) };
+        let kept = cutter.encode(text)?;
+        Ok(&text[..kept.offsets().into_iter().flatten().map(|bytes| bytes.end).max().unwrap_or(0)])
+    }
+
+    /// Whether the token `id` goes on with a word, if the vocabulary marks that.
+    pub(crate) fn continues_word(&self, id: u32) -> Option<bool> {
+        let tokenizers::ModelWrapper::WordPiece(model) = self.file.plain.get_model() else {
+            return None;
+        };
+        Some(self.token(id)?.starts_with(&model.continuing_subword_prefix))
     }
 }
 

@@ -1,17 +1,10 @@
 //! A tokenizer as a node of a graph.
 
-use std::cell::RefCell;
+use fanin::{Call, DType, Dim, Program, Signature, Spec, TensorMut};
 
-use fanin::{
-    Call, DType, Dim, Error, ErrorKind, MemoryReservation, Program, Signature, Spec, TensorMut,
-};
-
+use super::rows::{RowEncoder, SHORT_TEXT, texts};
 use super::{Side, Tokenizer, Tokens};
 
-/// Bytes that take under about 100 µs.
-const SHORT_TEXT: usize = 256;
-/// So much memory is left to the budget's headroom, so that ordinary texts are never refused for other calls.
-const UNCOUNTED: usize = 4 << 20;
 const INPUTS: [&str; 2] = ["text", "text_pair"];
 
 impl Tokenizer {
@@ -45,52 +38,21 @@ impl Tokenizer {
         }
         let (tokenizer, takes_pairs) = (self.clone(), inputs.len() == 2);
         let tokenize = move |call: &mut Call| {
-            let memory = RefCell::new(call.memory().empty_reservation());
-            tokenizer.pad(call, &tokenizer.rows(call, takes_pairs, &memory)?)
+            let firsts = texts(call, 0, INPUTS[0])?;
+            let seconds = if takes_pairs { texts(call, 1, INPUTS[1])? } else { Vec::new() };
+            let mut encoder = RowEncoder::new(&tokenizer, call);
+            // One by one: the library's batch calls would start a thread pool outside the budget.
+            let rows = firsts.iter().enumerate();
+            let rows =
+                rows.map(|(row, first)| encoder.encode(row, first, seconds.get(row).copied()));
+            let rows = rows.collect::<fanin::Result<Vec<_>>>()?;
+            let _memory = encoder.finish();
+            tokenizer.pad(call, &rows)
         };
         Program::blocking(tokenize)
             .with_label("tokenize")
             .with_signature(signature)
             .inline_below(SHORT_TEXT)
-    }
-
-    /// `memory` grows to cover the rows and the work on them.
-    fn rows(
-        &self,
-        call: &Call,
-        takes_pairs: bool,
-        memory: &RefCell<MemoryReservation>,
-    ) -> fanin::Result<Vec<Tokens>> {
-        let texts = |index: usize| {
-            call.input(index)?.strings().map_err(|cause| {
-                Error::new(ErrorKind::InvalidInput, format!("input {:?}: {cause}", INPUTS[index]))
-            })
-        };
-        let (firsts, seconds) = (texts(0)?, if takes_pairs { texts(1)? } else { Vec::new() });
-        let cover = |bytes: usize| {
-            let (needed, mut memory) =
-                (bytes.saturating_sub(UNCOUNTED) as u64, memory.borrow_mut());
-            match needed.checked_sub(memory.bytes()) {
-                Some(more @ 1..) => memory.grow(more),
-                _ => Ok(()),
-            }
-        };
-        let (mut rows, mut kept) = (Vec::new(), 0);
-        // One by one: the library's batch calls would start a thread pool outside the budget.
-        for (index, first) in firsts.iter().enumerate() {
-            let may_proceed = |bytes: usize| match call.is_cancelled() {
-                true => Err(Error::new(ErrorKind::Cancelled, "the run has ended")),
-                false => cover(kept + bytes * (1 + usize::from(takes_pairs))),
-            };
-            let row = self.encode_row(first, seconds.get(index).copied(), &may_proceed);
-            let row =
-                row.map_err(|cause| Error::new(cause.kind(), format!("row {index}: {cause}")))?;
-            kept += rows.push_mut(row).bytes();
-        }
-        let mut memory = memory.borrow_mut();
-        let spare = memory.bytes().saturating_sub(kept as u64);
-        memory.shrink(spare);
-        Ok(rows)
     }
 
     fn pad(&self, call: &Call, rows: &[Tokens]) -> anyhow::Result<Vec<TensorMut>> {

@@ -22,8 +22,14 @@ impl Tokens {
         }
     }
 
+    /// Of one text that a client has tokenised itself.
+    #[cfg(feature = "tasks")]
+    pub(crate) fn from_ids(ids: Vec<u32>) -> Self {
+        Self { type_ids: vec![0; ids.len()], ids, offsets: None }
+    }
+
     /// The memory that it takes.
-    pub(super) fn bytes(&self) -> usize {
+    pub(crate) fn bytes(&self) -> usize {
         let offsets = self.offsets().map_or(0, size_of_val);
         size_of::<Self>() + 2 * size_of_val(self.ids()) + offsets
     }

@@ -85,12 +85,13 @@ impl ServerBuilder {
     /// Builds the server.
     ///
     /// # Errors
-    /// If a name is empty, repeated or holds a slash, a plan takes or gives a Rust value, the token is not
+    /// If a name is empty or repeated, or has other slashes than `OWNER/REPO` has, a plan takes or gives a Rust value, the token is not
     /// printable ASCII, or a limit is zero.
     pub fn build(self) -> anyhow::Result<Server> {
         let Self { models, token, mut limits } = self;
         for (index, Model { name, plan }) in models.iter().enumerate() {
-            ensure!(!name.is_empty() && !name.contains('/'), "a model cannot be named {name:?}");
+            let parts: Vec<_> = name.split('/').collect();
+            ensure!(parts.len() <= 2 && !parts.contains(&""), "a model cannot be named {name:?}");
             ensure!(
                 models[..index].iter().all(|it| it.name != *name),
                 "two models are named {name:?}"

@@ -18,7 +18,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
-use super::{GrpcService, Server};
+use super::{GrpcService, Server, rest};
 
 const LONGEST_HEAD: usize = 16 << 10;
 const MOST_STREAMS: u32 = 256;
@@ -31,6 +31,7 @@ const TIMEOUTS_TO_READ: u32 = 10;
 pub struct Listeners {
     http: Option<TcpListener>,
     grpc: Option<TcpListener>,
+    routes: Router,
 }
 
 impl Listeners {
@@ -42,6 +43,11 @@ impl Listeners {
     /// Serves REST there.
     pub fn http(self, listener: TcpListener) -> Self {
         Self { http: Some(listener), ..self }
+    }
+
+    /// Serves these routes too, beside the server's own REST routes. They can use [`Server::accept`].
+    pub fn routes(self, routes: Router) -> Self {
+        Self { routes: self.routes.merge(routes), ..self }
     }
 
     /// Serves gRPC there.
@@ -62,9 +68,10 @@ impl Server {
     ///
     /// # Cancel safety
     /// Dropping the future closes the connections at once.
-    pub async fn serve(&self, Listeners { http, grpc }: Listeners, stop: impl Future<Output = ()>) {
+    pub async fn serve(&self, listeners: Listeners, stop: impl Future<Output = ()>) {
         let (mut connections, closing) = (JoinSet::new(), CancellationToken::new());
-        let routes = self.router().merge(self.metrics_router());
+        let Listeners { http, grpc, routes } = listeners;
+        let routes = rest::with_fallbacks(routes.merge(self.router()).merge(self.metrics_router()));
         let listeners = [(http, Protocol::Rest(routes)), (grpc, Protocol::Grpc(self.grpc()))];
         let limit = self.0.limits.drain;
         let mut drained = pin!(async {

@@ -123,7 +123,7 @@ impl Gate {
             check(all.len() + data.len())?;
             // A probe is answered however busy the server is.
             if held.grow(data.len()) > budget && purpose != Purpose::Query {
-                return Err(Refusal::unavailable(format_args!(
+                return Err(Refusal::overloaded(format_args!(
                     "the server holds {budget} bytes of messages already"
                 )));
             }

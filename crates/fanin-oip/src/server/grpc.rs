@@ -90,9 +90,9 @@ async fn answer(
             respond(response).map(|body| tonic::body::Body::new(body.map_frame(charge)))
         }
         "ServerLive" => respond(Verdict { is_so: true }),
-        "ServerReady" => respond(Verdict { is_so: server.is_ready(&server.0.models) }),
+        "ServerReady" => respond(Verdict { is_so: server.are_ready(&server.0.models) }),
         "ModelReady" => {
-            respond(Verdict { is_so: model().is_ok_and(|model| server.is_ready([model])) })
+            respond(Verdict { is_so: model().is_ok_and(|model| server.are_ready([model])) })
         }
         "ServerMetadata" => respond(server_metadata()),
         "ModelMetadata" => respond(model()?.metadata()),

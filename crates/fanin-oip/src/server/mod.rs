@@ -1,5 +1,6 @@
 //! Plans as models, over gRPC and REST.
 
+mod accepted;
 mod builder;
 mod connections;
 mod gate;
@@ -11,9 +12,11 @@ mod rest;
 use std::fmt;
 use std::sync::Arc;
 
+pub use accepted::Accepted;
 pub use builder::ServerBuilder;
 pub use connections::Listeners;
 pub use grpc::GrpcService;
+pub use refusal::{Refusal, RefusalKind};
 use tokio_util::task::TaskTracker;
 
 use self::builder::Limits;
@@ -44,7 +47,7 @@ impl Server {
 
     /// The routes under `/v2`.
     pub fn router<S: Clone + Send + Sync + 'static>(&self) -> axum::Router<S> {
-        rest::router().with_state(self.clone())
+        rest::router(self).with_state(self.clone())
     }
 
     /// The route `/metrics`. It is apart, as many applications have their own.
@@ -55,6 +58,11 @@ impl Server {
     /// The gRPC service, for tonic's `add_service`.
     pub fn grpc(&self) -> GrpcService {
         GrpcService(self.clone())
+    }
+
+    /// Whether it takes inferences, and all its models can run.
+    pub fn is_ready(&self) -> bool {
+        self.are_ready(&self.0.models)
     }
 
     /// From now on is not ready and refuses inferences. The future waits for those that it has accepted.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use fanin::{MemoryBudget, MemoryReservation, Plan, Priority, Request, Tensor};
 use http::HeaderMap;
 use tokio::time::Instant;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Server;
 use super::refusal::Refusal;
@@ -88,9 +89,19 @@ impl Server {
         Ok(model)
     }
 
-    pub(super) fn is_ready<'a>(&self, models: impl IntoIterator<Item = &'a Model>) -> bool {
+    pub(super) fn are_ready<'a>(&self, models: impl IntoIterator<Item = &'a Model>) -> bool {
         !self.0.inferences.is_closed()
             && models.into_iter().all(|model| model.plan.check_ready().is_ok())
+    }
+
+    /// A drain waits for the token.
+    pub(super) fn count_inference(&self) -> Result<TaskTrackerToken, Refusal> {
+        // Counted before the check, so that a drain either refuses it or waits for it.
+        let counted = self.0.inferences.token();
+        match self.0.inferences.is_closed() {
+            true => Err(Refusal::unavailable("the server is shutting down")),
+            false => Ok(counted),
+        }
     }
 
     pub(super) async fn infer(
@@ -99,11 +110,7 @@ impl Server {
         inference: Inference,
         tenant: Option<&str>,
     ) -> Result<Answer, Refusal> {
-        // Counted before the check, so that a drain either refuses it or waits for it.
-        let _counted = self.0.inferences.token();
-        if self.0.inferences.is_closed() {
-            return Err(Refusal::unavailable("the server is shutting down"));
-        }
+        let _counted = self.count_inference()?;
         let Inference { inputs, mut outputs, priority, timeout_micros, deadline } = inference;
         // A request may supply or ask for any value of a graph, and a client may not.
         let graph = model.plan.graph();

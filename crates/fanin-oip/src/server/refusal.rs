@@ -5,45 +5,105 @@ use std::fmt::Display;
 use axum::Json;
 use axum::response::{IntoResponse, Response};
 use fanin::ErrorKind;
-use http::{HeaderValue, StatusCode, header};
+use http::{StatusCode, header};
 use tonic::{Code, Status};
 
 /// Most clients take no more than 8 KiB of trailers, and a byte can become three there.
 const LONGEST: usize = 2000;
 
+/// Why a request gets no answer. As a response it has the body and the status of the Open Inference Protocol.
 #[derive(Debug)]
-pub(super) struct Refusal {
-    http: StatusCode,
-    grpc: Code,
+pub struct Refusal {
+    kind: RefusalKind,
     message: String,
 }
 
 macro_rules! refusals {
-    ($($name:ident: $http:ident, $grpc:ident;)*) => {
+    ($($(#[$doc:meta])* $kind:ident, $name:ident: $http:ident, $grpc:ident;)*) => {
+        /// The cause of a [`Refusal`], from which each API chooses its status.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum RefusalKind {$(
+            $(#[$doc])*
+            $kind,
+        )*}
+
+        impl RefusalKind {
+            /// Its status in the Open Inference Protocol.
+            pub fn status(self) -> StatusCode {
+                match self {$(Self::$kind => StatusCode::$http,)*}
+            }
+
+            fn code(self) -> Code {
+                match self {$(Self::$kind => Code::$grpc,)*}
+            }
+        }
+
         impl Refusal {$(
             pub(super) fn $name(message: impl Display) -> Self {
-                let mut message = format!("{message:#}");
-                message.truncate(message.floor_char_boundary(LONGEST));
-                Self { http: StatusCode::$http, grpc: Code::$grpc, message }
+                Self::new(RefusalKind::$kind, message)
             }
         )*}
     };
 }
 
 refusals! {
-    invalid: BAD_REQUEST, InvalidArgument;
-    cancelled: BAD_REQUEST, Cancelled;
-    unauthenticated: UNAUTHORIZED, Unauthenticated;
-    not_found: NOT_FOUND, NotFound;
-    too_slow: REQUEST_TIMEOUT, DeadlineExceeded;
-    too_large: PAYLOAD_TOO_LARGE, ResourceExhausted;
-    internal: INTERNAL_SERVER_ERROR, Internal;
-    unsupported: NOT_IMPLEMENTED, Unimplemented;
-    unavailable: SERVICE_UNAVAILABLE, Unavailable;
-    expired: GATEWAY_TIMEOUT, DeadlineExceeded;
+    /// The request is malformed, or its model cannot take it.
+    Invalid, invalid: BAD_REQUEST, InvalidArgument;
+    /// Its client has left, or its run was cancelled.
+    Cancelled, cancelled: BAD_REQUEST, Cancelled;
+    /// It lacks the token.
+    Unauthenticated, unauthenticated: UNAUTHORIZED, Unauthenticated;
+    /// There is no such model or route.
+    NotFound, not_found: NOT_FOUND, NotFound;
+    /// Its route takes another method.
+    WrongMethod, wrong_method: METHOD_NOT_ALLOWED, Unimplemented;
+    /// It is arriving too slowly.
+    TooSlow, too_slow: REQUEST_TIMEOUT, DeadlineExceeded;
+    /// It, or the work on it, is larger than the server ever takes.
+    TooLarge, too_large: PAYLOAD_TOO_LARGE, ResourceExhausted;
+    /// Its model has failed.
+    Internal, internal: INTERNAL_SERVER_ERROR, Internal;
+    /// It uses a feature that the server lacks.
+    Unsupported, unsupported: NOT_IMPLEMENTED, Unimplemented;
+    /// The server has too much to do. A later try may succeed.
+    Overloaded, overloaded: SERVICE_UNAVAILABLE, Unavailable;
+    /// The server is shutting down, or a device is lost.
+    Unavailable, unavailable: SERVICE_UNAVAILABLE, Unavailable;
+    /// Its deadline has passed.
+    Expired, expired: GATEWAY_TIMEOUT, DeadlineExceeded;
 }
 
 impl Refusal {
+    /// A long message is cut.
+    pub fn new(kind: RefusalKind, message: impl Display) -> Self {
+        let mut message = format!("{message:#}");
+        message.truncate(message.floor_char_boundary(LONGEST));
+        Self { kind, message }
+    }
+
+    /// Its cause.
+    pub fn kind(&self) -> RefusalKind {
+        self.kind
+    }
+
+    /// What to tell the client.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
+    /// A response with another API's status and body, and the headers that its cause calls for.
+    pub fn respond(&self, status: StatusCode, body: serde_json::Value) -> Response {
+        let header = match self.kind {
+            RefusalKind::Unauthenticated => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+            RefusalKind::Overloaded | RefusalKind::Unavailable => {
+                Some([(header::RETRY_AFTER, "1")])
+            }
+            _ => None,
+        };
+        (status, header, Json(body)).into_response()
+    }
+
     /// For tensors that cannot be decoded.
     pub(super) fn unreadable(error: anyhow::Error) -> Self {
         if error.is::<crate::wire::TooLarge>() {
@@ -65,6 +125,7 @@ impl From<fanin::Error> for Refusal {
             ErrorKind::ShuttingDown | ErrorKind::Unloaded | ErrorKind::RuntimeUnavailable => {
                 Self::unavailable(error)
             }
+            ErrorKind::Overloaded => Self::overloaded(error),
             _ if error.is_transient() => Self::unavailable(error),
             _ => {
                 tracing::warn!("{}", format!("{error:#}").escape_debug());
@@ -76,19 +137,12 @@ impl From<fanin::Error> for Refusal {
 
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
-        Self::new(refusal.grpc, refusal.message)
+        Self::new(refusal.kind.code(), refusal.message)
     }
 }
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let mut response =
-            (self.http, Json(serde_json::json!({ "error": self.message }))).into_response();
-        if self.http == StatusCode::UNAUTHORIZED {
-            response
-                .headers_mut()
-                .insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
-        }
-        response
+        self.respond(self.kind.status(), serde_json::json!({ "error": self.message }))
     }
 }

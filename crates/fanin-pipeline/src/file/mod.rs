@@ -95,8 +95,8 @@ impl Registry {
         let reading = tokio::task::spawn_blocking(move || {
             read::pipeline(Source::read(&path)?, &registry, &downloads, unplaced)
         });
-        while let Some((name, sender)) = wanted.recv().await {
-            _ = sender.send(crate::locate(name).await);
+        while let Some(download) = wanted.recv().await {
+            download.await;
         }
         reading.await?
     }

@@ -10,7 +10,7 @@ use toml::Spanned;
 
 use super::map::{Mapping, port_for};
 use super::options::CallOptions;
-use super::registry::{RACE, Shaping, Step, WithLength};
+use super::registry::{InnerModel, RACE, Shaping, Step, WithLength};
 use super::source::unknown;
 use super::{Registry, Settings, types};
 
@@ -35,6 +35,7 @@ pub(super) struct Node<'a> {
     pub(super) after: Vec<Reference>,
     pub(super) shaping: Option<Shaping>,
     pub(super) with_length: Option<WithLength>,
+    pub(super) inner_model: Option<InnerModel>,
     pub(super) mapping: Option<Mapping>,
     fallbacks: Vec<String>,
     calls: CallOptions,
@@ -49,9 +50,11 @@ impl<'a> Node<'a> {
         registry: &Registry,
         known_devices: &[&str],
     ) -> anyhow::Result<Self> {
-        let (program, with_length) = match step(&mut table, registry)? {
-            Some(Step { program, with_length }) => (Some(program), with_length),
-            None => (None, None),
+        let (program, with_length, inner_model) = match step(&mut table, registry)? {
+            Some(Step { program, with_length, inner_model }) => {
+                (Some(program), with_length, inner_model)
+            }
+            None => (None, None, None),
         };
         let inputs = match table.has_table("inputs") {
             true => table
@@ -80,6 +83,7 @@ impl<'a> Node<'a> {
             after,
             shaping,
             with_length,
+            inner_model,
             mapping,
             fallbacks,
             calls,
@@ -123,6 +127,29 @@ impl<'a> Node<'a> {
         Ok(())
     }
 
+    /// Whether it runs on a device of the file, and has none yet. A step that is a closure has a place of its own.
+    pub(super) fn needs_device(&self) -> bool {
+        let is_placeless = |program: &Program| program.default_device().is_none();
+        self.devices.is_empty()
+            && (self.inner_model.is_some() || self.program.as_ref().is_some_and(is_placeless))
+    }
+
+    /// The ONNX model that its devices run, if they run one.
+    pub(super) fn model(&self) -> Option<&Model> {
+        self.inner_model
+            .as_ref()
+            .map(|inner| &inner.model)
+            .or_else(|| Model::of(self.program.as_ref()?))
+    }
+
+    /// Hands its devices to the model inside its step, if there is one.
+    pub(super) fn place_inner_model(&mut self) -> anyhow::Result<()> {
+        if let Some(inner) = &self.inner_model {
+            self.program = Some((inner.on)(std::mem::take(&mut self.devices))?);
+        }
+        Ok(())
+    }
+
     pub(super) fn references(&self) -> impl Iterator<Item = &Reference> {
         let inputs = self.inputs.iter().map(|(_, value)| value);
         inputs.chain(self.conditions.iter().map(|(value, _)| value)).chain(&self.after)
@@ -146,6 +173,10 @@ fn step(table: &mut Settings<'_>, registry: &Registry) -> anyhow::Result<Option<
     let step = if table.has("step") {
         registry.make_step(table)?
     } else if table.has("model") {
+        if fanin_models::is_repository(&table.place("model")?) {
+            let advice = "`model` names a whole repository: add its task, such as `step = \"embed\"`, or name an ONNX file";
+            return Err(table.error_at("model", advice));
+        }
         let model = Model::read(table.file("model")?);
         Some(model.map_err(|cause| table.error_at("model", cause))?.program().into())
     } else {

@@ -1,7 +1,6 @@
 //! A file's top level.
 
 use fanin::Graph;
-use fanin_onnx::Model;
 use indexmap::IndexMap;
 use toml::de::DeTable;
 
@@ -62,10 +61,10 @@ pub(super) fn pipeline(
     let (mut nodes, mut fallbacks) = (Vec::new(), Vec::new());
     for (name, table) in node_tables {
         let node = nodes.push_mut(Node::read(name, table, registry, &known)?);
-        // A step that is a closure has a place of its own.
-        let program = node.program.as_ref().filter(|it| it.default_device().is_none());
-        let Some(program) = program.filter(|_| node.devices.is_empty()) else { continue };
-        let device = match (Model::of(program), devices.as_slice()) {
+        if !node.needs_device() {
+            continue;
+        }
+        let device = match (node.model(), devices.as_slice()) {
             (Some(model), _) if known.is_empty() => {
                 let mut engine = Engine::Embedded;
                 if let Unplaced::EmbeddedOrOrt = unplaced
@@ -85,6 +84,7 @@ pub(super) fn pipeline(
         };
         node.devices.push(device);
     }
+    nodes.iter_mut().try_for_each(Node::place_inner_model)?;
 
     let places =
         Places(nodes.iter().map(|node| (node.name.to_owned(), node.table.offset)).collect());

@@ -102,15 +102,35 @@ impl<'a> Settings<'a> {
     /// # Errors
     /// If the key is missing, or the download fails.
     pub fn file(&mut self, key: &str) -> anyhow::Result<PathBuf> {
+        let name = self.place(key)?;
+        let path = self.download(key, crate::locate(name))?;
+        self.note_files([path.clone()]);
+        Ok(path)
+    }
+
+    /// The name on the Hub that `key` gives, or else its path.
+    pub(super) fn place(&mut self, key: &str) -> anyhow::Result<PathBuf> {
         let name: String = self.require(key)?;
-        let path = if name.starts_with(fanin_models::HUB_PREFIX) {
-            let (sender, downloaded) = tokio::sync::oneshot::channel();
-            self.downloads.send((name, sender))?;
-            downloaded.blocking_recv()?.map_err(|cause| self.error_at(key, cause))?
+        Ok(if name.starts_with(fanin_models::HUB_PREFIX) {
+            name.into()
         } else {
             self.source.folder().join(name)
-        };
-        Ok(self.source.files.lock().push_mut(path).clone())
+        })
+    }
+
+    /// Waits for what the runtime downloads for `key`.
+    pub(super) fn download<T: Send + 'static>(
+        &self,
+        key: &str,
+        download: impl Future<Output = anyhow::Result<T>> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let (sender, downloaded) = tokio::sync::oneshot::channel();
+        _ = self.downloads.send(Box::pin(async move { _ = sender.send(download.await) }));
+        downloaded.blocking_recv()?.map_err(|cause| self.error_at(key, cause))
+    }
+
+    pub(super) fn note_files(&self, files: impl IntoIterator<Item = PathBuf>) {
+        self.source.files.lock().extend(files);
     }
 
     /// A count that is not zero.

@@ -2,18 +2,18 @@
 
 use std::fmt::{self, Display};
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 
 use anyhow::{Context, ensure};
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 use toml::Spanned;
 
 /// Real files are a few kilobytes, and a model that is given by mistake is not.
 const LARGEST: u64 = 16 << 20;
 
-/// Asks the async side to download a file.
-pub(super) type Downloads =
-    mpsc::UnboundedSender<(String, oneshot::Sender<anyhow::Result<PathBuf>>)>;
+/// Asks the async side to download something. It stops if the reading of the file is dropped.
+pub(super) type Downloads = mpsc::UnboundedSender<Pin<Box<dyn Future<Output = ()> + Send>>>;
 
 #[derive(Debug)]
 pub(super) struct Source {

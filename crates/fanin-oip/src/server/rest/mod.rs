@@ -4,37 +4,57 @@ mod elements;
 mod request;
 mod response;
 
-use axum::extract::{Path, Request, State};
+use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get, post};
-use axum::{Json, Router};
-use http::{HeaderMap, StatusCode, header};
+use axum::{Extension, Json, Router};
+use http::request::Parts;
+use http::{HeaderMap, Method, StatusCode, Uri, header};
 use serde::Deserialize;
 use serde_json::json;
 
 use super::Server;
+use super::accepted::check_encoding;
 use super::gate::Purpose;
 use super::models::{Model, server_metadata, tenant};
 use super::refusal::Refusal;
-use crate::wire::sized;
+use crate::wire::{clip, sized};
 
 /// In the binary extension, how much of the body is JSON.
 const JSON_LENGTH: &str = "inference-header-content-length";
 
 type Answer = Result<Response, Refusal>;
 
-#[derive(Deserialize)]
+/// The model that a request's path names.
+#[derive(Default, Deserialize)]
+#[serde(default)]
 struct Named {
     name: String,
-    #[serde(default)]
     version: String,
+}
+
+/// The name of the only model that a route is for.
+#[derive(Clone)]
+struct RouteModel(String);
+
+impl FromRequestParts<Server> for Named {
+    type Rejection = Refusal;
+
+    async fn from_request_parts(head: &mut Parts, server: &Server) -> Result<Self, Refusal> {
+        let Path(named) =
+            Path::<Self>::from_request_parts(head, server).await.map_err(Refusal::invalid)?;
+        Ok(match head.extensions.remove() {
+            Some(RouteModel(name)) => Self { name, ..named },
+            None => named,
+        })
+    }
 }
 
 pub(super) fn metrics_router() -> Router<Server> {
     Router::new().route("/metrics", get(metrics))
 }
 
-pub(super) fn router() -> Router<Server> {
+pub(super) fn router(server: &Server) -> Router<Server> {
     let health = Router::new()
         .route("/v2/health/live", get(async || Json(json!({ "live": true }))))
         .route("/v2/health/ready", get(server_ready));
@@ -48,16 +68,42 @@ pub(super) fn router() -> Router<Server> {
     ]
     .into_iter()
     .fold(router, |router, path| router.route(path, any(extension)));
-    ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"].into_iter().fold(
-        router,
-        |router, model| {
+    let of_models = ["/v2/models/{name}", "/v2/models/{name}/versions/{version}"];
+    let router = of_models.into_iter().fold(router, |router, model| {
+        router
+            .route(model, get(model_metadata))
+            .route(&format!("{model}/ready"), get(model_ready))
+            .route(&format!("{model}/infer"), post(infer))
+            .route(&format!("{model}/{{other}}"), any(extension))
+    });
+    // Clients leave the slash in a name such as `OWNER/REPO` as it is, so each of those has routes of its own.
+    let with_slash =
+        server.0.models.iter().map(|model| &model.name).filter(|name| has_plain_slash(name));
+    with_slash.fold(router, |router, name| {
+        let versions =
+            [format!("/v2/models/{name}"), format!("/v2/models/{name}/versions/{{version}}")];
+        versions.iter().fold(router, |router, model| {
+            let named = || Extension(RouteModel(name.clone()));
             router
-                .route(model, get(model_metadata))
-                .route(&format!("{model}/ready"), get(model_ready))
-                .route(&format!("{model}/infer"), post(infer))
-                .route(&format!("{model}/{{other}}"), any(extension))
-        },
-    )
+                .route(model, get(model_metadata).layer(named()))
+                .route(&format!("{model}/ready"), get(model_ready).layer(named()))
+                .route(&format!("{model}/infer"), post(infer).layer(named()))
+        })
+    })
+}
+
+/// Whether `name` has a slash, and nothing that a route would take for more than letters.
+fn has_plain_slash(name: &str) -> bool {
+    name.contains('/') && name.bytes().all(|it| it.is_ascii_alphanumeric() || b"/-_.".contains(&it))
+}
+
+/// JSON errors for a request that no route of `router` takes.
+pub(super) fn with_fallbacks(router: Router) -> Router {
+    let no_route =
+        async |uri: Uri| Refusal::not_found(format_args!("there is no route {}", clip(uri.path())));
+    let wrong_method =
+        async |method: Method| Refusal::wrong_method(format_args!("this route takes no {method}"));
+    router.fallback(no_route).method_not_allowed_fallback(wrong_method)
 }
 
 impl Server {
@@ -76,16 +122,12 @@ fn readiness(is_ready: bool) -> StatusCode {
 }
 
 async fn server_ready(State(server): State<Server>) -> impl IntoResponse {
-    let ready = server.is_ready(&server.0.models);
+    let ready = server.is_ready();
     (readiness(ready), Json(json!({ "ready": ready })))
 }
 
-async fn model_ready(
-    State(server): State<Server>,
-    Path(named): Path<Named>,
-    headers: HeaderMap,
-) -> Answer {
-    let ready = server.is_ready([server.find(&headers, &named)?]);
+async fn model_ready(State(server): State<Server>, named: Named, headers: HeaderMap) -> Answer {
+    let ready = server.are_ready([server.find(&headers, &named)?]);
     Ok((readiness(ready), Json(json!({ "name": named.name, "ready": ready }))).into_response())
 }
 
@@ -100,20 +142,14 @@ async fn metrics(State(server): State<Server>, headers: HeaderMap) -> Answer {
         .into_response())
 }
 
-async fn model_metadata(
-    State(server): State<Server>,
-    Path(named): Path<Named>,
-    headers: HeaderMap,
-) -> Answer {
+async fn model_metadata(State(server): State<Server>, named: Named, headers: HeaderMap) -> Answer {
     Ok(Json(server.find(&headers, &named)?.metadata()).into_response())
 }
 
-async fn infer(State(server): State<Server>, Path(named): Path<Named>, request: Request) -> Answer {
+async fn infer(State(server): State<Server>, named: Named, request: Request) -> Answer {
     let ((head, body), limit) = (request.into_parts(), server.0.limits.message_bytes);
     let model = server.find(&head.headers, &named)?;
-    if head.headers.get(header::CONTENT_ENCODING).is_some_and(|encoding| encoding != "identity") {
-        return Err(Refusal::unsupported("compressed requests are not supported"));
-    }
+    check_encoding(&head.headers)?;
     let json_length = head.headers.get(JSON_LENGTH).map(|value| value.to_str().ok()?.parse().ok());
     let wrong = || Refusal::invalid("Inference-Header-Content-Length is not a number");
     let json_length = json_length.map(|length| length.ok_or_else(wrong)).transpose()?;

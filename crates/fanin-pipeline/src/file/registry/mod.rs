@@ -1,5 +1,7 @@
 //! The steps and the kinds of device that a file can name.
 
+#[cfg(feature = "tasks")]
+mod task;
 #[cfg(feature = "tokenizers")]
 mod tokenize;
 
@@ -7,6 +9,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use fanin::{Device, Program};
+use fanin_onnx::Model;
 use indexmap::IndexMap;
 
 #[cfg(feature = "tokenizers")]
@@ -55,14 +58,24 @@ pub(super) struct Step {
     pub(super) program: Program,
     /// For a step whose outputs are `[batch, length]` with a length of its own choice.
     pub(super) with_length: Option<WithLength>,
+    pub(super) inner_model: Option<InnerModel>,
 }
+
+/// The ONNX model inside a step that is a graph. The node's devices are for that model, and not for the step.
+pub(super) struct InnerModel {
+    pub(super) model: Model,
+    pub(super) on: OnDevices,
+}
+
+/// Makes a step's program again, with its model on these devices.
+type OnDevices = Box<dyn Fn(Vec<String>) -> fanin::Result<Program>>;
 
 /// Makes a step's program again, for a reader that takes rows of only this length.
 pub(super) type WithLength = Box<dyn Fn(usize) -> anyhow::Result<Program>>;
 
 impl From<Program> for Step {
     fn from(program: Program) -> Self {
-        Self { program, with_length: None }
+        Self { program, with_length: None, inner_model: None }
     }
 }
 
@@ -87,6 +100,10 @@ impl Registry {
         let registry = registry
             .step("remote", super::remote::program)
             .replicas("remote", super::remote::devices);
+        #[cfg(feature = "tasks")]
+        let registry = fanin_models::TaskKind::ALL.iter().fold(registry, |registry, &kind| {
+            registry.insert(kind.to_string(), Arc::new(move |node| task::step(kind, node)))
+        });
         let registry = registry
             .insert("tokenize".into(), Arc::new(tokenize))
             .step("mean-pool", |_| Ok(steps::mean_pool()))

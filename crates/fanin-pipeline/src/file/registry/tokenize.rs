@@ -20,6 +20,7 @@ pub(super) fn step(node: &mut Settings<'_>) -> anyhow::Result<Step> {
         None => Step {
             program: program(builder.clone())?,
             with_length: Some(Box::new(move |length| program(builder.clone().pad_to(length)))),
+            inner_model: None,
         },
     })
 }

@@ -1,0 +1,81 @@
+//! Serve [`fanin_models`]' tasks behind the APIs that clients already speak: OpenAI's embeddings, the rerank API of
+//! Cohere and Jina, Text Embeddings Inference, and Hugging Face's inference API.
+//!
+//! ```no_run
+//! use fanin::Executor;
+//! use fanin_api::{Api, Server};
+//! use fanin_models::{Embedder, Reranker};
+//!
+//! # async fn serve() -> anyhow::Result<()> {
+//! let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;
+//! let embedder = Embedder::load(&executor, "hf:sentence-transformers/all-MiniLM-L6-v2").await?;
+//! let reranker = Reranker::load(&executor, "hf:cross-encoder/ms-marco-MiniLM-L6-v2").await?;
+//!
+//! let api = Api::new(Server::builder(), [embedder.into(), reranker.into()])?;
+//! let app: axum::Router = axum::Router::new().merge(api.router());
+//! # Ok(()) }
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod cohere;
+mod dialect;
+mod exchange;
+mod hugging_face;
+mod input;
+mod models;
+mod openai;
+mod openapi;
+mod routes;
+mod tei;
+
+use std::sync::Arc;
+
+use fanin_models::LoadedTask;
+pub use fanin_oip::{Listeners, Server, ServerBuilder};
+
+use self::models::Models;
+
+/// The routes for some models. Cheap to clone.
+///
+/// The token, the limits, the metrics and draining are those of its [`Server`], which also serves each model over the
+/// Open Inference Protocol. A client that leaves cancels its run.
+#[derive(Clone, Debug)]
+pub struct Api(Arc<Models>);
+
+impl Api {
+    /// Adds `models` to `server` under their [names](fanin_models::Pretrained::name), and builds it.
+    ///
+    /// # Errors
+    /// As [`ServerBuilder::build`], such as if two models have one name.
+    pub fn new(
+        server: ServerBuilder,
+        models: impl IntoIterator<Item = LoadedTask>,
+    ) -> anyhow::Result<Self> {
+        let all: Vec<_> = models.into_iter().collect();
+        let server = all
+            .iter()
+            .fold(server, |server, model| server.model(model.task().name(), model.plan().clone()));
+        Ok(Self(Arc::new(Models { all, server: server.build()? })))
+    }
+
+    /// Its routes, to mount in an application. Those of its [server](Api::server) are apart.
+    pub fn router<S: Clone + Send + Sync + 'static>(&self) -> axum::Router<S> {
+        routes::router().with_state(self.0.clone())
+    }
+
+    /// Its server, for its metrics, its other routes, and draining.
+    pub fn server(&self) -> &Server {
+        &self.0.server
+    }
+
+    /// As [`Server::serve`], with these routes too on the HTTP listener.
+    ///
+    /// # Cancel safety
+    /// As that.
+    pub async fn serve(&self, listeners: Listeners, stop: impl Future<Output = ()>) {
+        self.server()
+            .serve(listeners.routes(self.router().merge(routes::unknown_to_openai())), stop)
+            .await;
+    }
+}

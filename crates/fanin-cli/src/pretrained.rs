@@ -1,0 +1,98 @@
+//! The options that override a repository's files.
+
+use std::path::Path;
+
+use fanin_models::{Aggregation, Pooling, Precision, Pretrained, TaskKind};
+
+#[derive(Clone, Default, PartialEq, clap::Args)]
+pub struct Options {
+    /// embed, rerank, classify, entities or classify-image [default: what its files show].
+    #[arg(long)]
+    task: Option<TaskKind>,
+
+    /// The arithmetic of a model that is built from safetensors: f32 or int8 [default: f32].
+    #[arg(long)]
+    precision: Option<Precision>,
+
+    /// Run this ONNX file of the repository, such as onnx/model_quantized.onnx.
+    #[arg(long, value_name = "FILE")]
+    onnx_file: Option<String>,
+
+    /// Read no more of a text than this.
+    #[arg(long, value_name = "TOKENS")]
+    max_length: Option<usize>,
+
+    /// With false, refuse a longer text in place of cutting it.
+    #[arg(long, value_name = "BOOL")]
+    truncate: Option<bool>,
+
+    /// The most tokens in a batch [default: 512].
+    #[arg(long, value_name = "TOKENS")]
+    batch_tokens: Option<usize>,
+
+    /// For embedding: mean, cls or last-token.
+    #[arg(long)]
+    pooling: Option<Pooling>,
+
+    /// For embedding: whether vectors have a length of 1.
+    #[arg(long, value_name = "BOOL")]
+    normalize: Option<bool>,
+
+    /// For embedding: keep only the first N numbers of a vector.
+    #[arg(long, value_name = "N")]
+    dimensions: Option<usize>,
+
+    /// For embedding: put the repository's prompt of this name before each text.
+    #[arg(long, value_name = "NAME")]
+    prompt: Option<String>,
+
+    /// For embedding: put this before each text.
+    #[arg(long, value_name = "TEXT", conflicts_with = "prompt")]
+    prefix: Option<String>,
+
+    /// The names of a classifier's classes, in order, with commas between them.
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    labels: Option<Vec<String>>,
+
+    /// How many labels a classifier gives [default: all for a text, 5 for an image].
+    #[arg(long, value_name = "N")]
+    top_k: Option<usize>,
+
+    /// For entities: simple, or first to label whole words [default: simple].
+    #[arg(long)]
+    aggregation: Option<Aggregation>,
+
+    /// Refuse an image with more pixels [default: 100000000].
+    #[arg(long, value_name = "N")]
+    max_pixels: Option<u64>,
+}
+
+impl Options {
+    /// Exits if any is set, since the command has no repository to apply it to.
+    pub fn refuse(&self) {
+        if *self != Self::default() {
+            crate::usage(
+                "the options under \"Models by name\" are for hf:OWNER/REPO or a model's folder",
+            );
+        }
+    }
+
+    pub fn apply(&self, source: &Path) -> Pretrained {
+        let (model, options) = (Pretrained::new(source), self.clone());
+        let model = options.task.into_iter().fold(model, Pretrained::task);
+        let model = options.precision.into_iter().fold(model, Pretrained::precision);
+        let model = options.onnx_file.into_iter().fold(model, Pretrained::onnx_file);
+        let model = options.max_length.into_iter().fold(model, Pretrained::max_length);
+        let model = options.truncate.into_iter().fold(model, Pretrained::truncate);
+        let model = options.batch_tokens.into_iter().fold(model, Pretrained::batch_tokens);
+        let model = options.pooling.into_iter().fold(model, Pretrained::pooling);
+        let model = options.normalize.into_iter().fold(model, Pretrained::normalize);
+        let model = options.dimensions.into_iter().fold(model, Pretrained::dimensions);
+        let model = options.prompt.into_iter().fold(model, Pretrained::prompt);
+        let model = options.prefix.into_iter().fold(model, Pretrained::prefix);
+        let model = options.labels.into_iter().fold(model, Pretrained::labels);
+        let model = options.top_k.into_iter().fold(model, Pretrained::top_k);
+        let model = options.aggregation.into_iter().fold(model, Pretrained::aggregation);
+        options.max_pixels.into_iter().fold(model, Pretrained::max_pixels)
+    }
+}

@@ -1,0 +1,223 @@
+//! A typed handle for each task.
+
+use anyhow::{bail, ensure};
+use fanin::{Executor, Plan, Request, Tensor};
+
+use super::classify::{Label, TEXT_PAIR};
+use super::description::{Steps, Task};
+use super::entities::Entity;
+use super::kind::TaskKind;
+use super::pending::{Input, Pending};
+use super::pretrained::Pretrained;
+use super::rerank::{QUERY, Ranked};
+use super::text::TEXT;
+use crate::tokenizer::Tokens;
+
+/// Any task on an executor, from [`Task::load`]. Cheap to clone.
+///
+/// Each typed handle converts into one, and back with `try_from`.
+#[derive(Clone, Debug)]
+pub struct LoadedTask {
+    task: Task,
+    plan: Plan,
+}
+
+impl Task {
+    /// Loads its graph, with the model on the [device](Pretrained::on) that was chosen. From then on it needs its
+    /// files no more.
+    ///
+    /// # Errors
+    /// As [`Executor::load`], or if no device was chosen and the executor has no obvious one.
+    ///
+    /// # Cancel safety
+    /// As [`Executor::load`].
+    pub async fn load(&self, executor: &Executor) -> anyhow::Result<LoadedTask> {
+        let graph = match &self.0.devices[..] {
+            [] => self.graph([default_device(executor)?]),
+            chosen => self.graph(chosen),
+        };
+        Ok(LoadedTask { task: self.clone(), plan: executor.load(&graph?).await? })
+    }
+}
+
+fn default_device(executor: &Executor) -> anyhow::Result<String> {
+    let devices = executor.devices();
+    // Replicas are listed as `name:N`.
+    let mut names: Vec<_> =
+        devices.iter().map(|it| it.name.split(':').next().unwrap_or_default()).collect();
+    names.dedup();
+    match names[..] {
+        [] => bail!(
+            "the executor has no device: add one, as with `.device(\"onnx\", fanin_onnx::Embedded::new())`"
+        ),
+        [_] if devices.len() == 1 => Ok(devices[0].name.clone()),
+        [only] => Ok(only.into()),
+        _ if names.contains(&"onnx") => Ok("onnx".into()),
+        _ => bail!("the executor has the devices {names:?}: choose one with `Pretrained::on`"),
+    }
+}
+
+impl LoadedTask {
+    /// What was read from the model's files.
+    pub fn task(&self) -> &Task {
+        &self.task
+    }
+
+    /// The plan that runs it, with the inputs and outputs of [`Task::graph`].
+    pub fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    /// The tokens of each whole text, with their offsets, however long the model lets a text be. Over 1,048,576 in all
+    /// are `InvalidInput`, as is any text for a model of images.
+    pub fn tokenize(&self, texts: impl IntoIterator<Item = impl Into<String>>) -> Pending<Tokens> {
+        Pending::new(&self.plan, Request::new().input(TEXT, strings(texts)), Input::TextsToSplit)
+    }
+
+    fn on_texts<T: Clone + Send + Sync + 'static>(
+        &self,
+        texts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Pending<T> {
+        Pending::new(&self.plan, Request::new().input(TEXT, strings(texts)), Input::Texts)
+    }
+}
+
+fn strings(texts: impl IntoIterator<Item = impl Into<String>>) -> Tensor {
+    texts.into_iter().map(Into::into).collect::<Vec<String>>().into()
+}
+
+macro_rules! handles {
+    ($($(#[$doc:meta])* $name:ident: $kind:ident;)*) => {$(
+        $(#[$doc])*
+        ///
+        /// It is cheap to clone, and the calls of all clones share batches. The model is unloaded with the last one.
+        #[derive(Clone, Debug)]
+        pub struct $name(LoadedTask);
+
+        impl $name {
+            /// [Reads](Pretrained::read) `model` for this task, and [loads](Task::load) it.
+            ///
+            /// # Errors
+            /// As those, or if the model is for another task.
+            ///
+            /// # Cancel safety
+            /// As those.
+            pub async fn load(executor: &Executor, model: impl Into<Pretrained>) -> anyhow::Result<Self> {
+                let task = model.into().read().await?;
+                check_kind(&task, TaskKind::$kind)?;
+                task.load(executor).await.map(Self)
+            }
+        }
+
+        impl std::ops::Deref for $name {
+            type Target = LoadedTask;
+
+            fn deref(&self) -> &LoadedTask {
+                &self.0
+            }
+        }
+
+        impl From<$name> for LoadedTask {
+            fn from(handle: $name) -> Self {
+                handle.0
+            }
+        }
+
+        impl TryFrom<LoadedTask> for $name {
+            type Error = anyhow::Error;
+
+            fn try_from(loaded: LoadedTask) -> anyhow::Result<Self> {
+                check_kind(&loaded.task, TaskKind::$kind).map(|()| Self(loaded))
+            }
+        }
+    )*};
+}
+
+fn check_kind(task: &Task, expected: TaskKind) -> anyhow::Result<()> {
+    let (name, kind) = (task.name(), task.kind());
+    ensure!(kind == expected, "the task of model {name:?} is `{kind}`, and not `{expected}`");
+    Ok(())
+}
+
+handles! {
+    /// Turns texts into vectors.
+    Embedder: Embed;
+    /// Ranks texts by how well they answer a query, with a cross-encoder.
+    Reranker: Rerank;
+    /// Labels texts.
+    Classifier: Classify;
+    /// Finds the names of people, places and the like in texts.
+    EntityRecognizer: Entities;
+    /// Labels JPEG and PNG images. It needs the feature `images`.
+    ImageClassifier: ClassifyImage;
+}
+
+impl Embedder {
+    /// A vector for each text, in order.
+    pub fn embed(&self, texts: impl IntoIterator<Item = impl Into<String>>) -> Pending<Vec<f32>> {
+        self.on_texts(texts)
+    }
+
+    /// As [`Embedder::embed`], for rows of token ids. They get no prompt and no special tokens.
+    pub fn embed_ids(&self, rows: impl IntoIterator<Item = Vec<u32>>) -> Pending<Vec<f32>> {
+        let Steps::Embed(embedding) = &self.task.0.steps else {
+            unreachable!("its kind has been checked")
+        };
+        Pending::new(
+            &self.plan,
+            Request::new(),
+            Input::Ids(embedding.clone(), rows.into_iter().collect()),
+        )
+    }
+}
+
+impl Reranker {
+    /// All of `texts`, the best answer to `query` first.
+    pub fn rerank(
+        &self,
+        query: impl Into<String>,
+        texts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Pending<Ranked> {
+        self.on_texts(texts).with(|request| request.input(QUERY, strings([query])))
+    }
+}
+
+impl Classifier {
+    /// The labels of each text, the best first.
+    pub fn classify(
+        &self,
+        texts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Pending<Vec<Label>> {
+        self.on_texts(texts)
+    }
+
+    /// As [`Classifier::classify`], for pairs such as a premise and a hypothesis.
+    pub fn classify_pairs(
+        &self,
+        pairs: impl IntoIterator<Item = (impl Into<String>, impl Into<String>)>,
+    ) -> Pending<Vec<Label>> {
+        let (firsts, seconds): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
+        self.on_texts(firsts).with(|request| request.input(TEXT_PAIR, strings(seconds)))
+    }
+}
+
+impl EntityRecognizer {
+    /// The entities of each text, in order. A text that is longer than the model's limit is read in windows.
+    pub fn recognize(
+        &self,
+        texts: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Pending<Vec<Entity>> {
+        self.on_texts(texts)
+    }
+}
+
+impl ImageClassifier {
+    /// The labels of each image, the best first. An image is the contents of its file.
+    pub fn classify(
+        &self,
+        files: impl IntoIterator<Item = impl Into<Vec<u8>>>,
+    ) -> Pending<Vec<Label>> {
+        let files: Vec<Vec<u8>> = files.into_iter().map(Into::into).collect();
+        Pending::new(&self.plan, Request::new().input("image", files), Input::Images)
+    }
+}

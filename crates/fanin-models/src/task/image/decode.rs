@@ -1,0 +1,39 @@
+//! From a JPEG or PNG file to upright RGB pixels.
+
+use std::io::Cursor;
+
+use fanin::{MemoryBudget, MemoryReservation};
+use image::metadata::Orientation;
+use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, RgbImage};
+
+use crate::task::invalid;
+
+/// With the memory that it holds of `budget`. Alpha is dropped, as transformers drops it.
+pub(super) fn decode(
+    file: &[u8],
+    max_pixels: u64,
+    budget: &MemoryBudget,
+) -> anyhow::Result<(RgbImage, MemoryReservation)> {
+    let unreadable =
+        |cause: ImageError| invalid(format!("it cannot be read as a JPEG or PNG image: {cause}"));
+    let mut decoder = ImageReader::new(Cursor::new(file))
+        .with_guessed_format()?
+        .into_decoder()
+        .map_err(unreadable)?;
+    let (width, height) = decoder.dimensions();
+    let pixels = u64::from(width) * u64::from(height);
+    if !(1..=max_pixels).contains(&pixels) {
+        Err(invalid(format!(
+            "the image has {width} by {height} pixels, and the limit is {max_pixels} in all"
+        )))?;
+    }
+    // As decoded, as RGB, and once more when it is turned.
+    let memory =
+        budget.hold_buffer(decoder.total_bytes().saturating_add(pixels.saturating_mul(6)))?;
+    // A viewer shows an image whose EXIF data is broken as it is stored.
+    let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
+    let mut image =
+        DynamicImage::from(DynamicImage::from_decoder(decoder).map_err(unreadable)?.into_rgb8());
+    image.apply_orientation(orientation);
+    Ok((image.into_rgb8(), memory))
+}

@@ -1,0 +1,37 @@
+//! Tasks: a repository's files become a graph, and a typed handle runs it.
+//!
+//! Every task's graph has a node `answer` with a Rust value for each input, which is all that a handle asks for.
+//! The graph's outputs are the same answers as tensors, for pipeline files and servers.
+
+mod call;
+mod classify;
+mod description;
+mod embed;
+mod entities;
+mod files;
+mod handles;
+#[cfg(feature = "images")]
+mod image;
+mod kind;
+mod pending;
+mod pretrained;
+mod read;
+mod rerank;
+mod sentence;
+mod text;
+
+pub use call::{Aggregation, Scoring};
+pub use classify::Label;
+pub use description::Task;
+pub use entities::Entity;
+pub use handles::{Classifier, Embedder, EntityRecognizer, ImageClassifier, LoadedTask, Reranker};
+pub use kind::TaskKind;
+pub use pending::{Pending, Results};
+pub use pretrained::Pretrained;
+pub use rerank::Ranked;
+
+const ANSWER: &str = "answer";
+
+fn invalid(message: String) -> fanin::Error {
+    fanin::Error::new(fanin::ErrorKind::InvalidInput, message)
+}

@@ -1,0 +1,77 @@
+//! How well each text answers a query.
+
+use std::sync::Arc;
+
+use fanin::{GraphBuilder, Spec, Tensor};
+
+use super::classify::sigmoid;
+use super::text::{Row, TEXT, TextModel, in_order, text_input};
+use super::{ANSWER, invalid};
+use crate::tokenizer::rows::texts;
+
+pub(super) const QUERY: &str = "query";
+
+/// One text's place in a ranking.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Ranked {
+    /// Its position among the texts that were given.
+    pub index: usize,
+    /// From 0 to 1: the sigmoid of its logit.
+    pub score: f32,
+    /// What the model gave.
+    pub logit: f32,
+}
+
+pub(super) fn add_to(
+    model: &Arc<TextModel>,
+    graph: &mut GraphBuilder,
+    devices: &[String],
+) -> fanin::Result<()> {
+    let (query, text) = (graph.input(QUERY, Spec::bytes().dim("queries")), text_input(graph, TEXT));
+    let this = model.clone();
+    let encoded = model.add_to(
+        graph,
+        devices,
+        text,
+        |node| node.input(query),
+        move |call, documents, encoder| {
+            let queries = texts(call, 1, QUERY)?;
+            if ![1, documents.len()].contains(&queries.len()) {
+                let (queries, texts) = (queries.len(), documents.len());
+                return Err(invalid(format!(
+                    "there are {queries} queries for {texts} texts: give one, or one for each"
+                )));
+            }
+            let text_tokens = this.defaults.overridden_by(call).text_tokens;
+            let row = |(index, (query, &text)): (usize, (&&str, &&str))| {
+                let text =
+                    text_tokens.map_or(Ok(text), |tokens| this.tokenizer.start_of(text, tokens))?;
+                Ok(Row::whole(index, encoder.encode(index, query, Some(text))?))
+            };
+            queries.iter().cycle().zip(documents).enumerate().map(row).collect()
+        },
+    )?;
+
+    let ranking = graph.blocking(ANSWER, encoded, |(groups, outputs), _| {
+        let rank = |(row, logits): (&Row, &[f32])| Ranked {
+            index: row.text,
+            score: sigmoid(logits[0]),
+            logit: logits[0],
+        };
+        let mut ranking: Vec<_> = in_order(&groups, &outputs)?.into_iter().map(rank).collect();
+        // By logits, which still differ where scores have come to 1.
+        ranking.sort_by(|a, b| b.logit.total_cmp(&a.logit));
+        Ok(ranking)
+    });
+    let (scores, logits) =
+        graph.blocking_outputs("tensors", ranking, ["score", "logit"], |mut ranking, _| {
+            ranking.sort_unstable_by_key(|ranked| ranked.index);
+            let (scores, logits): (Vec<_>, Vec<_>) =
+                ranking.iter().map(|it| (it.score, it.logit)).unzip();
+            Ok((Tensor::from(scores), Tensor::from(logits)))
+        });
+    graph.output("score", scores);
+    graph.output("logit", logits);
+    Ok(())
+}
