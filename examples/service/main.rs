@@ -19,11 +19,10 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use clap::Parser;
-use fanin::{Batching, ErrorKind, Executor, Limits, Plan, Request, Tensor};
-use fanin_examples::minilm::MiniLm;
+use fanin::{ErrorKind, Executor, Limits};
+use fanin_models::Embedder;
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
-use tower::ServiceExt;
 
 /// Admission counts runs, so the size of one is the handler's to bound.
 const MOST_TEXTS: usize = 64;
@@ -37,14 +36,14 @@ struct Args {
     /// How long a request may take, in milliseconds.
     #[arg(long, default_value_t = 250)]
     timeout_ms: u64,
-    /// A folder with tokenizer.json and model.onnx, in place of the download.
-    #[arg(long, value_name = "DIR")]
-    model: Option<PathBuf>,
+    /// The embedder, as hf:OWNER/REPO or a folder.
+    #[arg(long, default_value = "hf:sentence-transformers/all-MiniLM-L6-v2")]
+    model: PathBuf,
 }
 
 #[derive(Clone)]
 struct App {
-    plan: Plan,
+    embedder: Embedder,
     timeout: Duration,
 }
 
@@ -61,21 +60,18 @@ struct Answer {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    let batching = Batching::new(16).pad(["sequence_length"], 96);
-    let minilm = MiniLm::find(args.model.as_deref()).await?;
-    let graph = minilm.graph_with(|encoder| encoder.batch(batching))?;
     let executor = Executor::builder()
         .device("onnx", fanin_onnx::Embedded::new())
         .limits(Limits::new().running(256).queued(256))
         .refuse_early(true)
         .build()?;
-    let plan = executor.load(&graph).await?;
+    let embedder = Embedder::load(&executor, args.model).await?;
 
     let (address, stop) = (args.listen, stop_signal()?);
     let listener = TcpListener::bind(address).await;
     let listener = listener.with_context(|| format!("cannot listen on {address}"))?;
     eprintln!("listening on http://{}", listener.local_addr()?);
-    let app = App { plan, timeout: Duration::from_millis(args.timeout_ms) };
+    let app = App { embedder, timeout: Duration::from_millis(args.timeout_ms) };
     serve(listener, &executor, app, stop).await
 }
 
@@ -98,18 +94,12 @@ async fn embed(State(app): State<App>, question: Json<Question>) -> Result<Json<
         let message = format!("{} texts are too many: the limit is {MOST_TEXTS}", texts.len());
         return Err(fanin::Error::new(ErrorKind::InvalidInput, message).into());
     }
-    let request = Request::new().input("text", texts).timeout(app.timeout);
-    let embeddings: Tensor = app.plan.oneshot(request).await?.take("embedding")?;
-    Ok(Json(Answer { embeddings: rows(&embeddings).map_err(fanin::Error::from)? }))
+    let embeddings = app.embedder.embed(texts).timeout(app.timeout).await?;
+    Ok(Json(Answer { embeddings: embeddings.into_vec() }))
 }
 
 async fn ready(State(app): State<App>) -> Result<(), Failure> {
-    Ok(app.plan.check_ready()?)
-}
-
-fn rows(matrix: &Tensor) -> anyhow::Result<Vec<Vec<f32>>> {
-    let [_, width] = matrix.dims()?;
-    Ok(matrix.as_slice()?.chunks(width.max(1)).map(<[f32]>::to_vec).collect())
+    Ok(app.embedder.plan().check_ready()?)
 }
 
 struct Failure(fanin::Error);

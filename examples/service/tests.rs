@@ -1,10 +1,11 @@
-//! The server over a real socket, with a node at a gate in place of the model.
+//! The server over a real socket, with a device at a gate in place of the engine.
 
-use fanin::test::Gate;
-use fanin::{CancellationToken, Graph, Spec};
+use fanin::test::{Gate, MockDevice};
+use fanin::{Call, CancellationToken, Tensor};
+use fanin_models::Pretrained;
+use fanin_models::test::TinyModel;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 
 use super::*;
@@ -16,33 +17,36 @@ const HELLO: &str = r#"{"texts": ["hello", "hi"]}"#;
 struct Server {
     address: SocketAddr,
     gate: Gate,
-    /// The token of each run that reaches the node.
-    runs: mpsc::UnboundedReceiver<CancellationToken>,
+    executor: Executor,
     stop: CancellationToken,
     serving: JoinHandle<anyhow::Result<()>>,
 }
 
 impl Server {
     async fn start(timeout: Duration) -> Self {
-        let (gate, (started, runs)) = (Gate::new(), mpsc::unbounded_channel());
-        let mut graph = Graph::builder("lengths");
-        let (text, held) = (graph.input("text", Spec::bytes().dim("batch")), gate.clone());
-        let lengths = graph.task("lengths", text, async move |texts: Tensor, call| {
-            started.send(call.cancellation().clone())?;
-            held.pass().await;
-            let lengths: Vec<_> = texts.strings()?.iter().map(|text| text.len() as f32).collect();
-            Ok(Tensor::new([texts.len(), 1], lengths)?)
+        let (mock, folder) = (MockDevice::new().slots(1), tempfile::tempdir().unwrap());
+        // Each number of a vector is its text's count of tokens.
+        mock.node("model").reply(|call: &mut Call| {
+            let (mask, [rows, length]) =
+                (call.input(1)?.as_slice::<i64>()?, call.input(1)?.dims()?);
+            let counts = mask.chunks(length).flat_map(|row| [row.iter().sum::<i64>() as f32; 8]);
+            Ok(Tensor::new([rows, 8], counts.collect())?)
         });
-        graph.output("embedding", lengths);
-        let executor = Executor::builder().limits(Limits::new().running(1).queued(0));
+        let gate = mock.node("model").gate();
+        let executor =
+            Executor::builder().device("onnx", mock).limits(Limits::new().running(1).queued(0));
         let executor = executor.build().unwrap();
-        let app = App { plan: executor.load(&graph.build().unwrap()).await.unwrap(), timeout };
+        let model = Pretrained::new(TinyModel::new("BertModel").write(folder.path()).unwrap());
+        let app = App {
+            embedder: Embedder::load(&executor, model.dimensions(1)).await.unwrap(),
+            timeout,
+        };
 
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let (address, stop) = (listener.local_addr().unwrap(), CancellationToken::new());
-        let stopped = stop.clone().cancelled_owned();
-        let serving = tokio::spawn(async move { serve(listener, &executor, app, stopped).await });
-        Self { address, gate, runs, stop, serving }
+        let (stopped, own) = (stop.clone().cancelled_owned(), executor.clone());
+        let serving = tokio::spawn(async move { serve(listener, &own, app, stopped).await });
+        Self { address, gate, executor, stop, serving }
     }
 
     async fn send(&self, body: &str) -> TcpStream {
@@ -73,18 +77,19 @@ async fn overload_is_a_503_and_shutdown_answers_what_was_accepted() {
     server.stop.cancel();
     tokio::task::yield_now().await;
     server.gate.open();
-    assert_reply(first, 200, r#"{"embeddings":[[5.0],[2.0]]}"#).await;
+    assert_reply(first, 200, r#"{"embeddings":[[7.0],[4.0]]}"#).await;
     server.serving.await.unwrap().unwrap();
 }
 
 #[tokio::test]
 async fn a_client_that_leaves_cancels_its_run() {
-    let mut server = Server::start(LONG).await;
+    let server = Server::start(LONG).await;
     let client = server.send(HELLO).await;
-    let run = server.runs.recv().await.unwrap();
-    assert!(!run.is_cancelled());
+    server.gate.reached(1).await;
+    assert_eq!(server.executor.devices()[0].outstanding, 1);
     drop(client);
-    run.cancelled().await;
+    // It would wait for a run that is still at the gate.
+    server.executor.shutdown().await;
 }
 
 #[tokio::test]

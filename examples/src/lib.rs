@@ -1,6 +1,9 @@
 //! What several examples share.
 
+mod lines;
 pub mod minilm;
+
+pub use lines::read_lines;
 
 /// Compiles and runs the programs in the manual.
 #[cfg(doctest)]
@@ -25,6 +28,12 @@ mod manual {
 
     #[doc = include_str!("../../docs/models.md")]
     struct Models;
+
+    #[doc = include_str!("../../docs/tasks.md")]
+    struct Tasks;
+
+    #[doc = include_str!("../../docs/api.md")]
+    struct Api;
 
     #[doc = include_str!("../../docs/onnx.md")]
     struct Onnx;

@@ -70,7 +70,6 @@ pub async fn run(args: target::Args) -> anyhow::Result<()> {
         ("devices", output::table(target.devices().into_iter().map(device))),
     ];
     if let Target::Task(task, ..) = &target {
-        sections[1].1 = output::table(task.signature().outputs().iter().map(port));
         // Its nodes are the same for every model, and `fanin graph` draws them.
         sections.remove(2);
         sections.insert(

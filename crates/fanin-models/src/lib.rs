@@ -21,6 +21,7 @@
 //! | `tokenizers` | `tokenizer`: from text to a model's inputs |
 //! | `tasks` | `Embedder`, `Reranker`, `Classifier` and `EntityRecognizer`, and `tokenizers` |
 //! | `images` | Lets an `ImageClassifier` load, and `tasks` |
+//! | `test-util` | `test`: tiny repositories for your own tests |
 
 #![forbid(unsafe_code)]
 
@@ -38,6 +39,8 @@ mod names;
 mod network;
 #[cfg(feature = "tasks")]
 mod task;
+#[cfg(feature = "test-util")]
+pub mod test;
 #[cfg(feature = "tokenizers")]
 pub mod tokenizer;
 

@@ -81,6 +81,11 @@ impl<'a> PackedAttention<'a> {
 }
 
 impl Block<'_> {
+    #[cfg(feature = "ort")]
+    pub(crate) fn cost(&self) -> usize {
+        self.text.len() * self.out.len()
+    }
+
     pub(crate) fn compute(self) {
         self.dispatch();
     }

@@ -10,4 +10,5 @@ mod partition;
 mod run;
 mod serve;
 mod support;
+mod tasks;
 mod views;

@@ -40,15 +40,18 @@ impl FromStr for Precision {
     }
 }
 
-/// The largest quantised weight. With one bit less than a byte has, no sum of two products leaves 16 bits, so
-/// processors without VNNI can use their fastest instruction too.
-const LARGEST_WEIGHT: f32 = 64.0;
-
 pub(super) struct Linear {
-    /// `f32[outputs, inputs]`, or `i8[inputs, outputs]` if there are scales.
+    /// `f32[outputs, inputs]`, or `i8[inputs, outputs]` if it is quantised.
     weight: Edge,
-    scales: Option<Edge>,
+    quantization: Option<Quantization>,
     bias: Edge,
+}
+
+struct Quantization {
+    /// For each output, the size of a step of its weights.
+    scales: Edge,
+    /// For each output, the sum of its weights.
+    sums: Edge,
 }
 
 impl Linear {
@@ -72,50 +75,69 @@ impl Linear {
             [only] => only,
             _ => model.op_with("Concat", parts, &[("axis", Int(0))]),
         };
-        let (weight, scales) = match precision {
+        let (weight, quantization) = match precision {
             Precision::F32 => {
                 let parts = matrices.iter().map(|matrix| matrix.add_to(model));
                 (join(parts.collect::<anyhow::Result<_>>()?), None)
             }
             Precision::Int8 => {
                 let parts = matrices.iter().map(|matrix| matrix.read());
-                let (steps, scales) =
-                    quantize(&parts.collect::<anyhow::Result<Vec<_>>>()?.concat(), inputs);
-                let steps = Tensor::new([inputs, scales.len()], steps)?;
-                (model.constant(steps), Some(model.constant(scales)))
+                let Quantized { steps, scales, sums } =
+                    Quantized::new(&parts.collect::<anyhow::Result<Vec<_>>>()?.concat(), inputs);
+                let sums = model.constant(Tensor::new([1, sums.len()], sums)?);
+                let steps = model.constant(Tensor::new([inputs, scales.len()], steps)?);
+                (steps, Some(Quantization { scales: model.constant(scales), sums }))
             }
         };
-        Ok(Self { weight, scales, bias: join(biases) })
+        Ok(Self { weight, quantization, bias: join(biases) })
     }
 
     /// `x` is a matrix.
     pub(super) fn apply(&self, model: &Builder, x: Edge) -> Edge {
-        let Some(scales) = self.scales else {
+        let Some(Quantization { scales, sums }) = self.quantization else {
             return model.op_with("Gemm", [x, self.weight, self.bias], &[("transB", Int(1))]);
         };
-        let largest = model.op_with("ReduceMax", [model.op("Abs", [x])], &[("axes", Ints(&[1]))]);
-        let largest = model.op("Max", [largest, model.scalar(1e-20_f32)]);
-        let step = model.op("Div", [largest, model.scalar(127.0_f32)]);
-        let zero = model.scalar(128_u8);
-        let steps =
-            model.op("QuantizeLinear", [model.op("Div", [x, step]), model.scalar(1.0_f32), zero]);
-        let sums = model.cast(model.op("MatMulInteger", [steps, self.weight, zero]), DType::F32);
-        model.op("Add", [model.op("Mul", [model.op("Mul", [sums, scales]), step]), self.bias])
+        // Each row is its least element plus whole steps, of which it spans 255.
+        let [least, most] = ["ReduceMin", "ReduceMax"]
+            .map(|kind| model.op_with(kind, [x], &[("axes", Ints(&[1]))]));
+        let span = model.op("Max", [model.op("Sub", [most, least]), model.scalar(1e-20_f32)]);
+        let step = model.op("Div", [span, model.scalar(255.0_f32)]);
+        let steps = model.op("Div", [model.op("Sub", [x, least]), step]);
+        let steps = model.op("QuantizeLinear", [steps, model.scalar(1.0_f32), model.scalar(0_u8)]);
+        let products = model.cast(model.op("MatMulInteger", [steps, self.weight]), DType::F32);
+        let of_steps = model.op("Mul", [model.op("Mul", [products, scales]), step]);
+        model.op("Add", [of_steps, model.op("Gemm", [least, sums, self.bias])])
     }
 }
 
-/// The transpose of a matrix in whole steps, and the size of a step in each of its rows.
-fn quantize(matrix: &[f32], columns: usize) -> (Vec<i8>, Vec<f32>) {
-    let rows = matrix.len() / columns;
-    let (mut steps, mut scales) = (vec![0; matrix.len()], Vec::with_capacity(rows));
-    for (index, row) in matrix.chunks(columns).enumerate() {
-        let largest = row.iter().fold(f32::MIN_POSITIVE, |largest, x| largest.max(x.abs()));
-        let scale = *scales.push_mut(largest / LARGEST_WEIGHT);
-        for (step, x) in steps[index..].iter_mut().step_by(rows).zip(row) {
-            *step = (x / scale + 0.5_f32.copysign(*x)) as i8;
+/// A matrix in whole steps, whose size each row chooses.
+struct Quantized {
+    /// Transposed.
+    steps: Vec<i8>,
+    scales: Vec<f32>,
+    sums: Vec<f32>,
+}
+
+impl Quantized {
+    /// Two neighbouring weights come to at most 128 steps together. Their products with bytes then fit 16 bits, so a
+    /// processor without VNNI can use its fastest instruction too, at the cost of a fraction of a bit.
+    fn new(matrix: &[f32], columns: usize) -> Self {
+        let rows = matrix.len() / columns;
+        let (mut steps, mut scales, mut sums) = (vec![0; matrix.len()], Vec::new(), Vec::new());
+        for (index, row) in matrix.chunks(columns).enumerate() {
+            let pairs = row.chunks(2).map(|pair| pair.iter().sum());
+            let largest = pairs
+                .chain(row.iter().copied())
+                .fold(1e-20, |largest, x: f32| x.abs().max(largest));
+            let (scale, mut sum) = (*scales.push_mut(largest / 127.0), 0);
+            for (step, x) in steps[index..].iter_mut().step_by(rows).zip(row) {
+                *step = (x / scale + 0.5_f32.copysign(*x)) as i8;
+                sum += i32::from(*step);
+            }
+            sums.push(sum as f32 * scale);
         }
+        Self { steps, scales, sums }
     }
-    (steps, scales)
 }
 
 #[derive(Clone, Copy)]

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use fanin::{GraphBuilder, Signature, Spec, Tensor, Value};
+use fanin::{GraphBuilder, Spec, Tensor, Value};
 
 use super::call::{CallOptions, Scoring};
 use super::text::{Row, TEXT, TextModel, in_order, text_input};
-use super::{ANSWER, invalid};
+use super::{ANSWER, invalid, outputs};
 use crate::tokenizer::rows::texts;
 
 pub(super) const TEXT_PAIR: &str = "text_pair";
@@ -87,15 +87,6 @@ impl Classes {
         order.into_iter().take(options.top_k.unwrap_or(usize::MAX)).map(label).collect()
     }
 
-    fn columns(&self, options: &CallOptions) -> usize {
-        options.top_k.unwrap_or(usize::MAX).min(self.names.len())
-    }
-
-    pub(super) fn declare_outputs(&self, inputs: Signature, options: &CallOptions) -> Signature {
-        let table = |spec: Spec| spec.dim("batch").dim(self.columns(options));
-        inputs.output("label", table(Spec::bytes())).output("score", table(Spec::f32()))
-    }
-
     /// Gives `graph` the outputs `label` and `score`.
     pub(super) fn add_outputs(
         &self,
@@ -103,20 +94,19 @@ impl Classes {
         answer: Value<Vec<Vec<Label>>>,
         options: &CallOptions,
     ) {
-        let columns = self.columns(options);
-        let (names, scores) = graph.blocking_outputs(
-            "tensors",
-            answer.shared(),
-            ["label", "score"],
-            move |rows, _| {
+        let columns = options.top_k.unwrap_or(usize::MAX).min(self.names.len());
+        let table = |spec: Spec| spec.dim("batch").dim(columns);
+        outputs::add(
+            graph,
+            answer,
+            [("label", table(Spec::bytes())), ("score", table(Spec::f32()))],
+            move |rows| {
                 let (names, scores): (Vec<_>, Vec<_>) =
                     rows.iter().flatten().map(|it| (&*it.name, it.score)).unzip();
                 let shape = [rows.len(), columns];
-                Ok((Tensor::from(names).reshape(shape)?, Tensor::new(shape, scores)?))
+                Ok([Tensor::from(names).reshape(shape)?, Tensor::new(shape, scores)?])
             },
         );
-        graph.output("label", names);
-        graph.output("score", scores);
     }
 }
 

@@ -4,15 +4,15 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fanin::{Graph, Program, Signature, Spec};
+use fanin::{Graph, Port, Program, Signature};
 use fanin_onnx::Model;
 
-use super::classify::{self, Classes, TEXT_PAIR};
+use super::classify::{self, Classes};
 use super::embed::Embedding;
 use super::entities;
 use super::kind::TaskKind;
-use super::rerank::{self, QUERY};
-use super::text::{TEXT, TextModel};
+use super::rerank;
+use super::text::TextModel;
 use crate::tokenizer::Tokenizer;
 use crate::{Pooling, Precision};
 
@@ -82,44 +82,18 @@ impl Task {
         &self,
         devices: impl IntoIterator<Item = impl Into<String>>,
     ) -> fanin::Result<Program> {
-        let program = Program::graph(&self.graph(devices)?).with_label(format!(
-            "{} {}",
-            self.kind(),
-            self.name()
-        ));
-        Ok(program.with_signature(self.signature()))
-    }
-
-    /// The inputs and outputs of its graph.
-    pub fn signature(&self) -> Signature {
-        let rows = |spec: Spec| spec.dim("batch");
-        let on_text = Signature::new().input(TEXT, rows(Spec::bytes()));
-        match &self.0.steps {
-            Steps::Embed(embedding) => {
-                let width = embedding.dimensions(&embedding.model.defaults).unwrap_or_default();
-                on_text.output("embedding", rows(Spec::f32()).dim(width))
-            }
-            Steps::Rerank(_) => Signature::new()
-                .input(QUERY, Spec::bytes().dim("queries"))
-                .input(TEXT, rows(Spec::bytes()))
-                .output("score", rows(Spec::f32()))
-                .output("logit", rows(Spec::f32())),
-            Steps::Classify(text, classes) => classes.declare_outputs(
-                on_text.optional_input(TEXT_PAIR, rows(Spec::bytes())),
-                &text.defaults,
-            ),
-            Steps::Entities(..) => {
-                let columns = entities::OUTPUTS.into_iter();
-                columns.fold(on_text, |all, (name, dtype)| {
-                    all.output(name, Spec::of(dtype).dim("entities"))
-                })
-            }
-            #[cfg(feature = "images")]
-            Steps::ClassifyImage(images) => images.classes.declare_outputs(
-                Signature::new().input("image", rows(Spec::bytes())),
-                &images.defaults,
-            ),
-        }
+        let (graph, label) = (self.graph(devices)?, format!("{} {}", self.kind(), self.name()));
+        let input = |all: Signature, port: &Port| match port.is_optional() {
+            true => all.optional_input(port.name(), port.ty().clone()),
+            false => all.input(port.name(), port.ty().clone()),
+        };
+        let output = |all: Signature, port: &Port| all.output(port.name(), port.ty().clone());
+        let signature = graph
+            .outline()
+            .outputs
+            .iter()
+            .fold(graph.inputs().fold(Signature::new(), input), output);
+        Ok(Program::graph(&graph).with_label(label).with_signature(signature))
     }
 
     /// What servers and metrics call it.

@@ -3,12 +3,12 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use fanin::{GraphBuilder, Tensor};
+use fanin::{GraphBuilder, Spec, Tensor};
 
 use super::call::{CallOptions, Prompt};
 use super::sentence::Prompts;
 use super::text::{Group, Row, TEXT, TextModel, in_order, text_input};
-use super::{ANSWER, invalid};
+use super::{ANSWER, invalid, outputs};
 use crate::Pooling;
 use crate::tokenizer::Tokens;
 
@@ -56,10 +56,10 @@ impl Embedding {
             Ok(in_order(&groups, &outputs)?.into_iter().map(vector).collect::<Vec<_>>())
         });
         let width = self.dimensions(&self.model.defaults)?;
-        let matrix = graph.blocking("embedding", vectors.shared(), move |vectors, _| {
-            Ok(Tensor::new([vectors.len(), width], vectors.concat())?)
+        let ports = [("embedding", Spec::f32().dim("batch").dim(width))];
+        outputs::add(graph, vectors, ports, move |all| {
+            Ok([Tensor::new([all.len(), width], all.concat())?])
         });
-        graph.output("embedding", matrix);
         Ok(())
     }
 

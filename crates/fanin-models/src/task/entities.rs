@@ -5,18 +5,18 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use fanin::{DType, GraphBuilder, Tensor};
+use fanin::{DType, GraphBuilder, Spec, Tensor};
 
-use super::ANSWER;
 use super::call::Aggregation;
 use super::classify::{Classes, softmax};
 use super::text::{Row, TEXT, TextModel, in_order, text_input};
+use super::{ANSWER, outputs};
 use crate::tokenizer::rows::RowEncoder;
 
 /// The label of a token outside any entity.
 const OUTSIDE: &str = "O";
 /// Each has an element for each entity. `row` is the number of its text, and the last two count code points.
-pub(super) const OUTPUTS: [(&str, DType); 6] = [
+const OUTPUTS: [(&str, DType); 6] = [
     ("row", DType::I64),
     ("label", DType::Bytes),
     ("word", DType::Bytes),
@@ -82,33 +82,24 @@ pub(super) fn add_to(
             Ok(by_text.map(find).collect::<Vec<_>>())
         });
 
-    let names = OUTPUTS.map(|(name, _)| name);
-    let (row, label, word, score, start, end) =
-        graph.blocking_outputs("tensors", answer.shared(), names, |texts, _| {
-            let all = || {
-                texts
-                    .iter()
-                    .zip(0_i64..)
-                    .flat_map(|(found, row)| found.iter().map(move |it| (row, it)))
-            };
-            let numbers =
-                |of: fn((i64, &Entity)) -> i64| Tensor::from(all().map(of).collect::<Vec<_>>());
-            let words = |of: fn(&Entity) -> &str| {
-                Tensor::from(all().map(|(_, it)| of(it)).collect::<Vec<_>>())
-            };
-            Ok((
-                numbers(|(row, _)| row),
-                words(|it| &it.label),
-                words(|it| &it.word),
-                Tensor::from(all().map(|(_, it)| it.score).collect::<Vec<_>>()),
-                numbers(|(_, it)| it.chars.start as i64),
-                numbers(|(_, it)| it.chars.end as i64),
-            ))
-        });
-    names
-        .into_iter()
-        .zip([row, label, word, score, start, end])
-        .for_each(|(name, it)| graph.output(name, it));
+    let ports = OUTPUTS.map(|(name, dtype)| (name, Spec::of(dtype).dim("entities")));
+    outputs::add(graph, answer, ports, |texts| {
+        let all = || {
+            texts.iter().zip(0_i64..).flat_map(|(found, row)| found.iter().map(move |it| (row, it)))
+        };
+        let numbers =
+            |of: fn((i64, &Entity)) -> i64| Tensor::from(all().map(of).collect::<Vec<_>>());
+        let words =
+            |of: fn(&Entity) -> &str| Tensor::from(all().map(|(_, it)| of(it)).collect::<Vec<_>>());
+        Ok([
+            numbers(|(row, _)| row),
+            words(|it| &it.label),
+            words(|it| &it.word),
+            Tensor::from(all().map(|(_, it)| it.score).collect::<Vec<_>>()),
+            numbers(|(_, it)| it.chars.start as i64),
+            numbers(|(_, it)| it.chars.end as i64),
+        ])
+    });
     Ok(())
 }
 

@@ -13,6 +13,7 @@ mod handles;
 #[cfg(feature = "images")]
 mod image;
 mod kind;
+mod outputs;
 mod pending;
 mod pretrained;
 mod read;

@@ -6,7 +6,7 @@ use fanin::{GraphBuilder, Spec, Tensor};
 
 use super::classify::sigmoid;
 use super::text::{Row, TEXT, TextModel, in_order, text_input};
-use super::{ANSWER, invalid};
+use super::{ANSWER, invalid, outputs};
 use crate::tokenizer::rows::texts;
 
 pub(super) const QUERY: &str = "query";
@@ -64,14 +64,11 @@ pub(super) fn add_to(
         ranking.sort_by(|a, b| b.logit.total_cmp(&a.logit));
         Ok(ranking)
     });
-    let (scores, logits) =
-        graph.blocking_outputs("tensors", ranking, ["score", "logit"], |mut ranking, _| {
-            ranking.sort_unstable_by_key(|ranked| ranked.index);
-            let (scores, logits): (Vec<_>, Vec<_>) =
-                ranking.iter().map(|it| (it.score, it.logit)).unzip();
-            Ok((Tensor::from(scores), Tensor::from(logits)))
-        });
-    graph.output("score", scores);
-    graph.output("logit", logits);
+    let ports = ["score", "logit"].map(|name| (name, Spec::f32().dim("batch")));
+    outputs::add(graph, ranking, ports, |ranking| {
+        let (mut scores, mut logits) = (vec![0.0; ranking.len()], vec![0.0; ranking.len()]);
+        ranking.iter().for_each(|it| (scores[it.index], logits[it.index]) = (it.score, it.logit));
+        Ok([scores, logits].map(Tensor::from))
+    });
     Ok(())
 }

@@ -70,6 +70,11 @@ impl BlockPool {
         idle.blocks.remove(newest)
     }
 
+    /// Frees all idle blocks.
+    pub(super) fn clear(&self) {
+        drop(std::mem::take(&mut *self.0.lock()));
+    }
+
     /// Keeps `block` at the expense of the oldest, with no more than `room` bytes idle in all.
     pub(super) fn give_back(&self, block: Block, room: u64) {
         let room = room.min(MOST_IDLE_BYTES as u64) as usize;

@@ -7,7 +7,7 @@ use ort::operator::{
 use ort::value::TensorElementType::{Float32, Int64};
 use parking_lot::Mutex;
 
-use crate::packed_attention::{DOMAIN, NAME, PackedAttention};
+use crate::packed_attention::{Block, DOMAIN, NAME, PackedAttention};
 
 pub(super) fn domain() -> ort::Result<OperatorDomain> {
     OperatorDomain::new(DOMAIN)?.add(Attention)
@@ -57,7 +57,9 @@ fn attend(context: &ComputeContext, heads: usize) -> ort::Result<()> {
     let attention = attention.map_err(|cause| ort::Error::new(cause.to_string()))?;
 
     let mut out = context.output(0, attention.output_shape())?.ok_or_else(|| missing("output"))?;
-    let blocks = attention.blocks(out.try_extract_tensor_mut()?.1);
+    let mut blocks = attention.blocks(out.try_extract_tensor_mut()?.1);
+    // The longest go first, so that the threads end together.
+    blocks.sort_unstable_by_key(Block::cost);
     let (count, blocks) = (blocks.len(), Mutex::new(blocks));
     context.par_for(count, 0, |_| {
         let next = blocks.lock().pop();

@@ -27,6 +27,9 @@ pub(super) fn decode(
             "the image has {width} by {height} pixels, and the limit is {max_pixels} in all"
         )))?;
     }
+    if is_truncated_jpeg(file) {
+        Err(invalid("it cannot be read as a JPEG or PNG image: the file is truncated".into()))?;
+    }
     // As decoded, as RGB, and once more when it is turned.
     let memory =
         budget.hold_buffer(decoder.total_bytes().saturating_add(pixels.saturating_mul(6)))?;
@@ -36,4 +39,20 @@ pub(super) fn decode(
         DynamicImage::from(DynamicImage::from_decoder(decoder).map_err(unreadable)?.into_rgb8());
     image.apply_orientation(orientation);
     Ok((image.into_rgb8(), memory))
+}
+
+/// The decoder would fill the rest of such an image with grey. A thumbnail has an end marker of its own, so the segments
+/// before the pixels are passed over by their lengths.
+fn is_truncated_jpeg(file: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xda;
+    let Some(mut rest) = file.strip_prefix(b"\xff\xd8") else { return false };
+    while let &[0xff, marker, high, low, ..] = rest
+        && marker != START_OF_SCAN
+    {
+        // A marker may follow bytes of padding.
+        let length =
+            if marker == 0xff { 1 } else { 2 + usize::from(u16::from_be_bytes([high, low])) };
+        rest = rest.get(length..).unwrap_or_default();
+    }
+    !rest.windows(2).any(|pair| pair == b"\xff\xd9")
 }

@@ -127,16 +127,26 @@ impl Preparation {
             let start = scaled((resized[axis] - self.size[axis]) / 2);
             (start, scaled(self.size[axis]).min(given[axis] as f64 - start))
         });
+        let resize = |source: ImageRef<'_>,
+                      [left, top, wide, tall]: [f64; 4],
+                      [height, width]: [usize; 2]| {
+            let mut result = Image::new(width as u32, height as u32, PixelType::U8x3);
+            let options = ResizeOptions::new().resize_alg(self.filter).crop(left, top, wide, tall);
+            Resizer::new().resize(&source, &mut result, &options)?;
+            anyhow::Ok(result.into_vec())
+        };
         let source = ImageRef::new(image.width(), image.height(), image, PixelType::U8x3)?;
-        let mut result = Image::new(width as u32, height as u32, PixelType::U8x3);
-        let options = ResizeOptions::new().resize_alg(self.filter).crop(left, top, wide, tall);
-        Resizer::new().resize(&source, &mut result, &options)?;
+        // Pillow resizes across and rounds, and then down. For a narrow image the step between could be huge.
+        let result = if given[0] <= LONGEST_SIDE as usize || width <= given[1] {
+            let across = resize(source, [left, 0.0, wide, given[0] as f64], [given[0], width])?;
+            let across = ImageRef::new(width as u32, image.height(), &across, PixelType::U8x3)?;
+            resize(across, [0.0, top, width as f64, tall], self.size)?
+        } else {
+            resize(source, [left, top, wide, tall], self.size)?
+        };
 
         let plane = |(channel, [factor, shift]): (usize, [f32; 2])| {
-            result.buffer()[channel..]
-                .iter()
-                .step_by(3)
-                .map(move |&byte| f32::from(byte) * factor + shift)
+            result[channel..].iter().step_by(3).map(move |&byte| f32::from(byte) * factor + shift)
         };
         Ok(Tensor::new(
             [1, 3, height, width],

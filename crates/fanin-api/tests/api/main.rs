@@ -1,0 +1,5 @@
+//! The routes, on tiny models. `tests/interop/clients.py` has the real clients on real ones.
+
+mod errors;
+mod replies;
+mod support;
