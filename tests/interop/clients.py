@@ -20,7 +20,9 @@ REFERENCES = json.loads(REFERENCE_FILE.read_text(encoding="utf-8"))
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 TEXTS = REFERENCES["embed"]["texts"]
 VECTORS = np.array(REFERENCES["embed"]["vectors"][EMBEDDER])
-RERANK, CLASSIFY, ENTITIES = (REFERENCES[task] for task in ("rerank", "classify", "entities"))
+RERANK, CLASSIFY, ENTITIES = (
+    REFERENCES[task] for task in ("rerank", "classify", "entities")
+)
 TOKEN = "sesame"
 
 
@@ -37,15 +39,23 @@ def check_openai(url: str) -> None:
     create = client.embeddings.create
     for options in [{}, {"encoding_format": "float"}]:
         reply = create(model=EMBEDDER, input=TEXTS, **options)
-        np.testing.assert_allclose([it.embedding for it in reply.data], VECTORS, atol=5e-4)
+        np.testing.assert_allclose(
+            [it.embedding for it in reply.data], VECTORS, atol=5e-4
+        )
     short = create(model=EMBEDDER, input=TEXTS[0], dimensions=64)
     expected = VECTORS[0, :64] / np.linalg.norm(VECTORS[0, :64])
     np.testing.assert_allclose(short.data[0].embedding, expected, atol=5e-4)
     assert short.usage.prompt_tokens == 11
-    assert next(iter(client.models.list())).id == client.models.retrieve(EMBEDDER).id == EMBEDDER
+    assert (
+        next(iter(client.models.list())).id
+        == client.models.retrieve(EMBEDDER).id
+        == EMBEDDER
+    )
 
     assert EMBEDDER in fails_with(openai.NotFoundError, create, model="ada", input="a")
-    assert "384" in fails_with(openai.BadRequestError, create, model=EMBEDDER, input="a", dimensions=999)
+    assert "384" in fails_with(
+        openai.BadRequestError, create, model=EMBEDDER, input="a", dimensions=999
+    )
     stranger = client.with_options(api_key="wrong").embeddings.create
     fails_with(openai.AuthenticationError, stranger, model=EMBEDDER, input="a")
 
@@ -59,7 +69,9 @@ def check_cohere(url: str) -> None:
         assert [it.index for it in results] == list(np.argsort(-scores)[:3])
         ours = [it.relevance_score for it in results]
         np.testing.assert_allclose(ours, np.sort(scores)[::-1][:3], atol=5e-4)
-        fails_with(cohere.NotFoundError, client.rerank, **{**question, "model": "rerank-v3.5"})
+        fails_with(
+            cohere.NotFoundError, client.rerank, **{**question, "model": "rerank-v3.5"}
+        )
     best = first.rerank(**question, return_documents=True).results[0]
     assert best.document.text == RERANK["documents"][best.index]
 
@@ -70,11 +82,19 @@ def check_hugging_face(url: str) -> None:
 
     embedder = client(f"/models/{EMBEDDER}")
     for each in (embedder, client("/embed")):
-        np.testing.assert_allclose(each.feature_extraction(TEXTS[3]), VECTORS[3:4], atol=5e-4)
-    assert embedder.feature_extraction(TEXTS[0], dimensions=8, truncate=True).shape == (1, 8)
+        np.testing.assert_allclose(
+            each.feature_extraction(TEXTS[3]), VECTORS[3:4], atol=5e-4
+        )
+    assert embedder.feature_extraction(TEXTS[0], dimensions=8, truncate=True).shape == (
+        1,
+        8,
+    )
     cosines = client("").sentence_similarity(TEXTS[0], TEXTS)
     np.testing.assert_allclose(cosines, VECTORS @ VECTORS[0], atol=1e-3)
-    assert embedder.get_endpoint_info()["max_input_length"] == 256 and embedder.health_check()
+    assert (
+        embedder.get_endpoint_info()["max_input_length"] == 256
+        and embedder.health_check()
+    )
 
     for path in (f"/models/{CLASSIFY['model']}", f"/predict?model={CLASSIFY['model']}"):
         labels = client(path).text_classification(CLASSIFY["text"])
@@ -82,14 +102,18 @@ def check_hugging_face(url: str) -> None:
         assert abs(labels[0].score - CLASSIFY["labels"][0]["score"]) < 1e-4
     find = client(f"/models/{ENTITIES['model']}").token_classification
     spans = [(it.entity_group, it.start, it.end) for it in find(ENTITIES["text"])]
-    assert spans == [(it["entity_group"], it["start"], it["end"]) for it in ENTITIES["spans"]]
+    assert spans == [
+        (it["entity_group"], it["start"], it["end"]) for it in ENTITIES["spans"]
+    ]
     words = [it.word for it in find(ENTITIES["text"], aggregation_strategy="first")]
     assert words == ["Lake Geneva", "Nestlé"]
 
 
 models = [EMBEDDER, RERANK["model"], CLASSIFY["model"], ENTITIES["model"]]
 command = [sys.argv[1], "serve", "--http", "0", *(f"hf:{model}" for model in models)]
-server = subprocess.Popen(command, stderr=subprocess.PIPE, env={**os.environ, "FANIN_TOKEN": TOKEN})
+server = subprocess.Popen(
+    command, stderr=subprocess.PIPE, env={**os.environ, "FANIN_TOKEN": TOKEN}
+)
 try:
     line = server.stderr.readline().decode()
     assert "serving" in line, line

@@ -33,27 +33,34 @@ def run(folder: Path, program: str, *arguments: str) -> bytes:
     return subprocess.check_output(command, cwd=folder)
 
 
-def serve_and_call(folder: Path, serve: list[str], curl: list[str]) -> None:
+def serve_and_call(folder: Path, serve: list[str], curls: list[list[str]]) -> None:
     on_free_ports = ["0" if word.isdigit() else word for word in serve[1:]]
-    command = [PROGRAMS / "fanin", *on_free_ports]
+    port = [] if "--http" in serve else ["--http", "0"]
+    command = [PROGRAMS / "fanin", *on_free_ports, *port]
     with subprocess.Popen(command, cwd=folder, stderr=subprocess.PIPE, text=True) as it:
         try:
             address = re.findall(r"127\.0\.0\.1:\d+", it.stderr.readline())[0]
-            call = [word.replace("127.0.0.1:8000", address) for word in curl]
-            assert call != curl
-            answer = subprocess.check_output([*call, "--silent", "--noproxy", "*"])
+            for curl in curls:
+                call = [re.sub(r"^[\w.]+:8000", address, word) for word in curl]
+                assert call != curl
+                options = ["--silent", "--fail-with-body", "--noproxy", "*"]
+                answer = json.loads(subprocess.check_output([*call, *options]))
+                assert {"outputs", "data", "results"} & answer.keys(), answer
         finally:
             it.terminate()
-    assert json.loads(answer)["outputs"][0]["shape"] == [1, 384], answer
 
 
 def shell_lines_run(folder: Path) -> None:
     shutil.copytree(ROOT / "examples", folder / "examples")
-    lines = iter("".join(blocks("sh")).splitlines())
-    for line in lines:
-        match words := shlex.split(line, comments=True):
+    text = "".join(blocks("sh"))
+    lines = [shlex.split(line, comments=True) for line in text.splitlines()]
+    while lines:
+        match words := lines.pop(0):
             case ["fanin", "serve", *_]:
-                serve_and_call(folder, words, shlex.split(next(lines)))
+                curls = []
+                while lines and lines[0][0] == "curl":
+                    curls.append(lines.pop(0))
+                serve_and_call(folder, words, curls)
             case ["fanin", *arguments]:
                 run(folder, "fanin", *arguments)
             case ["cargo", "run", "--release", "--example", name, "--", *arguments]:
@@ -61,7 +68,7 @@ def shell_lines_run(folder: Path) -> None:
             case ["cargo", "run", "--release", "-p", name, "--", *arguments]:
                 run(folder, name, *arguments, "--rounds=1", "--case=chain-5/1")
             case _:
-                assert " ".join(words[:3]) in RUN_ELSEWHERE, f"nothing runs {line}"
+                assert " ".join(words[:3]) in RUN_ELSEWHERE, f"nothing runs {words}"
 
 
 def pipeline_files_are_read(folder: Path) -> None:

@@ -18,15 +18,32 @@ import transformers
 from PIL import Image
 
 FOLDER = Path(sys.argv[1])
-TEXTS = ["a cat", "", "[PAD] Écu: 猫", "the quick brown fox jumps over the lazy dog " * 2]
+TEXTS = [
+    "a cat",
+    "",
+    "[PAD] Écu: 猫",
+    "the quick brown fox jumps over the lazy dog " * 2,
+]
 PAIR = ["who", "the miller"]
 SPECIAL = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", ".", ":"]
-VOCABULARY = SPECIAL + [token for letter in ascii_lowercase for token in (letter, f"##{letter}")]
+VOCABULARY = SPECIAL + [
+    token for letter in ascii_lowercase for token in (letter, f"##{letter}")
+]
 PROCESSORS = [
     {"image_processor_type": "ViTImageProcessor", "size": {"height": 3, "width": 4}},
-    {"image_processor_type": "ConvNextImageProcessor", "size": 4, "crop_pct": 0.6, "resample": 3},
+    {
+        "image_processor_type": "ConvNextImageProcessor",
+        "size": 4,
+        "crop_pct": 0.6,
+        "resample": 3,
+    },
     {"image_processor_type": "CLIPImageProcessor", "size": 5, "crop_size": 4},
-    {"image_processor_type": "DeiTImageProcessor", "size": 6, "crop_size": 3, "image_std": 0.25},
+    {
+        "image_processor_type": "DeiTImageProcessor",
+        "size": 6,
+        "crop_size": 3,
+        "image_std": 0.25,
+    },
 ]
 
 
@@ -50,7 +67,9 @@ def tiny_model(family: str, head: str) -> Any:
             seed = (seed * 31 + byte) % 1009
         index = torch.arange(weight.numel()).reshape(weight.shape)
         centre = 1 if name.lower().endswith("norm.weight") else 0
-        weight.copy_(centre + (seed + 37 * index + 11 * index * index) % 101 / 100 - 0.5)
+        weight.copy_(
+            centre + (seed + 37 * index + 11 * index * index) % 101 / 100 - 0.5
+        )
     return model
 
 
@@ -98,10 +117,14 @@ def images() -> list[dict[str, Any]]:
     pixels = (rows * 29 + columns * columns * 7 + channels * 83) % 256
     image = Image.fromarray(pixels.astype(np.uint8))
     image.save(FOLDER / "pattern.png")
-    Image.new("RGB", (8, 8), (200, 100, 50)).convert("CMYK").save(FOLDER / "cmyk.jpg", quality=100)
+    Image.new("RGB", (8, 8), (200, 100, 50)).convert("CMYK").save(
+        FOLDER / "cmyk.jpg", quality=100
+    )
 
     def prepare(config: dict[str, Any]) -> Any:
-        processor = getattr(transformers, config["image_processor_type"]).from_dict(dict(config))
+        processor = getattr(transformers, config["image_processor_type"]).from_dict(
+            dict(config)
+        )
         return rounded(processor(image)["pixel_values"][0].ravel())
 
     return [{"config": config, "pixels": prepare(config)} for config in PROCESSORS]
@@ -116,7 +139,9 @@ references = {
     "made_with": f"transformers {transformers.__version__}",
     "texts": TEXTS,
     "pair": PAIR,
-    "families": {name: answers(name, bert) for name in ("Bert", "Roberta", "DistilBert", "MPNet")},
+    "families": {
+        name: answers(name, bert) for name in ("Bert", "Roberta", "DistilBert", "MPNet")
+    },
     "entities": entities(bert),
     "images": images(),
 }

@@ -43,9 +43,6 @@ pub(crate) struct TeiError<'a> {
     error_type: &'a str,
 }
 
-/// TEI has a status of its own for this.
-pub(crate) const EMPTY: &str = "the list of inputs is empty";
-
 impl Dialect {
     pub(crate) fn respond(self, refusal: &Refusal) -> Response {
         let (kind, message) = (refusal.kind(), refusal.message());
@@ -61,9 +58,7 @@ impl Dialect {
                     RefusalKind::Unauthenticated => {
                         ("invalid_request_error", Some("invalid_api_key"))
                     }
-                    RefusalKind::NotFound if message.contains(" model ") => {
-                        ("invalid_request_error", Some("model_not_found"))
-                    }
+                    RefusalKind::NotFound => ("invalid_request_error", Some("model_not_found")),
                     _ if status.is_server_error() => ("server_error", None),
                     _ => ("invalid_request_error", None),
                 };
@@ -75,7 +70,7 @@ impl Dialect {
             }
             Self::Tei => {
                 let (status, error_type) = match kind {
-                    RefusalKind::Invalid if message == EMPTY => (status, "Empty"),
+                    RefusalKind::Empty => (status, "Empty"),
                     RefusalKind::Invalid => (StatusCode::UNPROCESSABLE_ENTITY, "Validation"),
                     RefusalKind::Overloaded => (status, "Overloaded"),
                     RefusalKind::Unavailable => (status, "Unhealthy"),

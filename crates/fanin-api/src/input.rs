@@ -5,13 +5,12 @@
 use std::fmt;
 
 use fanin_models::{Embedder, Pending};
-use fanin_oip::Refusal;
+use fanin_oip::{Refusal, RefusalKind};
 use serde::de::{self, DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use utoipa::openapi::{RefOr, Schema};
 use utoipa::{PartialSchema, ToSchema};
 
-use crate::dialect::EMPTY;
 use crate::exchange::invalid;
 
 /// The most texts in a request, which is OpenAI's limit.
@@ -30,7 +29,9 @@ impl Input {
     /// A list's items, or else itself alone.
     pub(crate) fn into_items(self) -> Result<Vec<Self>, Refusal> {
         match self {
-            Self::List(items) if items.is_empty() => Err(invalid(EMPTY)),
+            Self::List(items) if items.is_empty() => {
+                Err(Refusal::new(RefusalKind::Empty, "the list of inputs is empty"))
+            }
             Self::List(items) => Ok(items),
             one => Ok(vec![one]),
         }

@@ -107,7 +107,7 @@ async fn of_one_model(models: Arc<Models>, rest: Rest, request: Request) -> Answ
 
 fn no_route(uri: &Uri) -> Refusal {
     Refusal::new(
-        RefusalKind::NotFound,
+        RefusalKind::NoRoute,
         format_args!("there is no route {}; /openapi.json lists those that there are", uri.path()),
     )
 }

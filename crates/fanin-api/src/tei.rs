@@ -228,12 +228,11 @@ pub(crate) fn info(models: &Models, name: Option<&str>) -> Answer {
         "id2label": labels().map(|(id, name)| (id.to_string(), json!(**name))).collect::<serde_json::Map<_, _>>(),
         "label2id": labels().map(|(id, name)| (name.to_string(), json!(id))).collect::<serde_json::Map<_, _>>(),
     });
-    let model_type = match task.pooling() {
-        Some(pooling) => {
-            json!({ "embedding": { "pooling": pooling.to_string().replace('-', "_") } })
-        }
-        None if task.kind() == TaskKind::Rerank => json!({ "reranker": classes }),
-        None => json!({ "classifier": classes }),
+    let pooling = task.pooling().map(|pooling| pooling.to_string().replace('-', "_"));
+    let model_type = match task.kind() {
+        TaskKind::Embed => json!({ "embedding": { "pooling": pooling } }),
+        TaskKind::Rerank => json!({ "reranker": classes }),
+        _ => json!({ "classifier": classes }),
     };
     let info = Info {
         model_id: task.name(),

@@ -130,10 +130,8 @@ pub async fn read_task(model: &Pretrained, placing: &Placing) -> anyhow::Result<
     );
     let task = model.read().await?;
     let engine = placing.clone().or_ort(task.model()).kinds()[0];
-    if task.precision() == Precision::Int8 && !engine.gains_from_int8() {
-        output::note(format_args!(
-            "int8 saves memory here, but is no faster than f32: {engine} needs a processor with VNNI for that"
-        ));
+    if let Some(reason) = engine.lacks_for_int8().filter(|_| task.precision() == Precision::Int8) {
+        output::note(format_args!("int8 is no faster than f32 here: {reason}"));
     }
     Ok((task, engine))
 }

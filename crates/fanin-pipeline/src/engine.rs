@@ -76,9 +76,23 @@ impl Engine {
         Self::Ort.check().is_ok().then_some(reason)
     }
 
-    /// Whether it multiplies 8-bit integers faster than `f32` on this machine.
-    pub fn gains_from_int8(self) -> bool {
-        self == Self::Embedded
+    /// Why a model that is quantised at load is no faster here than in `f32`, if that is known.
+    pub fn lacks_for_int8(self) -> Option<&'static str> {
+        match self {
+            Self::Cuda | Self::OrtCuda(_) => Some("fanin has no fast kernels for it on a GPU"),
+            #[cfg(target_arch = "x86_64")]
+            Self::Ort
+                if !is_x86_feature_detected!("avx512vnni")
+                    && !is_x86_feature_detected!("avxvnni") =>
+            {
+                Some("ONNX Runtime needs a processor with VNNI for that")
+            }
+            #[cfg(target_arch = "x86_64")]
+            Self::Embedded if !is_x86_feature_detected!("avx2") => {
+                Some("that takes a processor with AVX2")
+            }
+            _ => None,
+        }
     }
 
     pub(crate) fn add_with(

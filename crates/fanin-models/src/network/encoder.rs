@@ -49,7 +49,14 @@ pub(crate) fn build(
     let width = last_layers.width;
     let spec = output_spec(head, ["batch".into(), TOKENS.into()], width);
     let model = model.finish(OUTPUT, spec, padded, Some(packed))?;
-    Ok(Network { model, width, is_packed: true, takes_one_row: false, fixed_length: None })
+    Ok(Network {
+        model,
+        width,
+        is_packed: true,
+        takes_one_row: false,
+        has_own_pooling: false,
+        fixed_length: None,
+    })
 }
 
 struct Encoder<'a> {

@@ -10,6 +10,9 @@ use serde_json::Value;
 use super::head::Layers;
 use super::{Head, INPUTS, Network, OUTPUT, TOKENS, output_spec};
 
+/// The output of an export that has the modules of sentence-transformers in it.
+const POOLED: &str = "sentence_embedding";
+
 /// `config` is its `config.json`, for the extents that the file leaves open.
 pub(crate) fn adapt(export: &Model, config: &Value, head: &Head) -> anyhow::Result<Network> {
     let (model, declared) = (Builder::extend(export)?, export.signature());
@@ -27,17 +30,23 @@ pub(crate) fn adapt(export: &Model, config: &Value, head: &Head) -> anyhow::Resu
     ensure!(has_mask || fixed_length.is_none(), "it needs padding, and has no {:?}", INPUTS[1]);
 
     let output = |names: &[&str]| output(&model, export, names);
+    let has_own_pooling = matches!(head, Head::Embedding { is_guessed: true, .. })
+        && model.earlier_output(POOLED).is_some();
+    let hidden_size = count(config, &["hidden_size", "d_model", "dim", "n_embd"]);
     let (value, width) = match *head {
         Head::Sequence { labels } | Head::Tokens { labels } => (output(&["logits"])?.1, labels),
-        Head::Embedding { pooling, ref dense } => {
+        Head::Embedding { .. } if has_own_pooling => {
+            let (port, pooled) = output(&[POOLED])?;
+            (pooled, extent(port, 1).or(hidden_size).context("nothing gives its width")?)
+        }
+        Head::Embedding { pooling, ref dense, .. } => {
             let (port, hidden) = output(&["last_hidden_state", "token_embeddings"])?;
             ensure!(
                 dims_of(port).is_none_or(|dims| dims.len() == 3) && port.name() != "logits",
                 "its output {:?} is no vector for each token: export it for feature extraction",
                 port.name()
             );
-            let width =
-                extent(port, 2).or(count(config, &["hidden_size", "d_model", "dim", "n_embd"]));
+            let width = extent(port, 2).or(hidden_size);
             let layers =
                 Layers::of_modules(&model, width.context("nothing gives its width")?, dense)?;
             (layers.apply(&model, pooling.apply(&model, hidden, mask)), layers.width)
@@ -45,7 +54,7 @@ pub(crate) fn adapt(export: &Model, config: &Value, head: &Head) -> anyhow::Resu
     };
     let model = model.finish(OUTPUT, output_spec(head, dims, width), value, None)?;
     let takes_one_row = rows.is_some() || !has_mask || model.couples_rows();
-    Ok(Network { model, width, is_packed: false, takes_one_row, fixed_length })
+    Ok(Network { model, width, is_packed: false, takes_one_row, has_own_pooling, fixed_length })
 }
 
 /// For an export that classifies pixels of this height and width. Also says whether it takes one image at a time.

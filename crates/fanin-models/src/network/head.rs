@@ -70,16 +70,14 @@ impl Pooling {
 pub(crate) enum Head {
     Embedding {
         pooling: Pooling,
+        /// Whether nothing has named that pooling, so that an export's own is better.
+        is_guessed: bool,
         dense: Vec<Dense>,
     },
     /// Logits for each text.
-    Sequence {
-        labels: usize,
-    },
+    Sequence { labels: usize },
     /// Logits for each token.
-    Tokens {
-        labels: usize,
-    },
+    Tokens { labels: usize },
 }
 
 /// A `Dense` module of sentence-transformers.

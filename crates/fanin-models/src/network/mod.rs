@@ -36,6 +36,8 @@ pub(crate) struct Network {
     pub(crate) is_packed: bool,
     /// Whether it takes one text at a time, or gives a text another answer beside others.
     pub(crate) takes_one_row: bool,
+    /// Whether it is an export that pools by itself.
+    pub(crate) has_own_pooling: bool,
     /// The only length of a row that it takes.
     pub(crate) fixed_length: Option<usize>,
 }

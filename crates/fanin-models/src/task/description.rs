@@ -150,9 +150,10 @@ impl Task {
         Some(self.text_model()?.batch_tokens)
     }
 
-    /// How it pools, if it embeds.
+    /// How it pools, if it embeds and its ONNX file does not pool by itself.
     pub fn pooling(&self) -> Option<Pooling> {
-        if let Steps::Embed(embedding) = &self.0.steps { Some(embedding.pooling) } else { None }
+        let Steps::Embed(embedding) = &self.0.steps else { return None };
+        (!embedding.model.network.has_own_pooling).then_some(embedding.pooling)
     }
 
     /// What the repository's prompt `name` puts before a text, if it embeds and has such a prompt.
@@ -205,7 +206,7 @@ impl Task {
         if let Steps::Embed(embedding) = steps {
             let defaults = &embedding.model.defaults;
             all.extend([
-                ("pooling", embedding.pooling.to_string()),
+                ("pooling", self.pooling().map_or("the file's own".into(), |it| it.to_string())),
                 ("dense layers", embedding.dense_layers.to_string()),
                 ("dimensions", embedding.dimensions(defaults).unwrap_or_default().to_string()),
                 ("normalize", (defaults.normalizes == Some(true)).to_string()),

@@ -10,7 +10,8 @@ use fanin::{DType, GraphBuilder, Spec, Tensor};
 use super::call::Aggregation;
 use super::classify::{Classes, softmax};
 use super::text::{Row, TEXT, TextModel, in_order, text_input};
-use super::{ANSWER, outputs};
+use super::{ANSWER, invalid, outputs};
+use crate::tokenizer::MOST_TOKENS;
 use crate::tokenizer::rows::RowEncoder;
 
 /// The label of a token outside any entity.
@@ -61,9 +62,10 @@ pub(super) fn add_to(
         text,
         |node| node,
         move |_, texts, encoder| {
-            let mut rows = Vec::new();
+            // Each text's first window is free, as for any other task.
+            let (mut rows, mut spare) = (Vec::new(), MOST_TOKENS / limit.unwrap_or(1));
             for (index, text) in texts.iter().enumerate() {
-                add_windows(&mut rows, (index, text), limit, encoder)?;
+                add_windows(&mut rows, (index, text), (limit, &mut spare), encoder)?;
             }
             Ok(rows)
         },
@@ -103,11 +105,12 @@ pub(super) fn add_to(
     Ok(())
 }
 
-/// Each window but the first starts in the last quarter of the one before, at a word if it can.
+/// Each window but the first starts in the last quarter of the one before, at a word if it can. It takes one of the
+/// `spare` windows.
 fn add_windows(
     rows: &mut Vec<Row>,
     (index, text): (usize, &str),
-    limit: Option<usize>,
+    (limit, spare): (Option<usize>, &mut usize),
     encoder: &mut RowEncoder<'_>,
 ) -> fanin::Result<()> {
     let (mut start, end) = (0, text.trim_end().len());
@@ -117,25 +120,32 @@ fn add_windows(
             start,
             tokens: encoder.encode(index, &text[start..], None)?,
         });
-        let spans: Vec<_> = spans(row).flatten().collect();
+        let spans: Vec<_> = spans(text, row).flatten().collect();
         let Some(last) = spans.last().filter(|last| Some(row.len()) == limit && last.end < end)
         else {
             return Ok(());
         };
+        *spare = spare.checked_sub(1).ok_or_else(|| {
+            invalid(format!("row {index}: past the model's limit, the texts need over {MOST_TOKENS} more tokens together"))
+        })?;
         let starts =
             spans[spans.len() / 2..=spans.len() * 3 / 4].iter().rev().map(|span| span.start);
         let mut starts = starts.filter(|&next| next > start);
-        let starts_word = |&at: &usize| {
-            text[..at].ends_with(char::is_whitespace) || text[at..].starts_with(char::is_whitespace)
-        };
-        start = starts.clone().find(starts_word).or(starts.next()).unwrap_or(last.end);
+        start =
+            starts.clone().find(|&at| starts_word(text, at)).or(starts.next()).unwrap_or(last.end);
     }
 }
 
+fn starts_word(text: &str, at: usize) -> bool {
+    text[..at].ends_with(char::is_whitespace) || text[at..].starts_with(char::is_whitespace)
+}
+
 /// The bytes of the whole text that each token stands for, unless the tokenizer has added it.
-fn spans(row: &Row) -> impl Iterator<Item = Option<Range<usize>>> {
+fn spans<'a>(text: &'a str, row: &'a Row) -> impl Iterator<Item = Option<Range<usize>>> + 'a {
+    // A tokenizer that trims the space before a token can leave an offset inside a character.
+    let place = |offset: usize| text.ceil_char_boundary(row.start + offset);
     let offsets = row.tokens.offsets().unwrap_or_default().iter();
-    offsets.map(|own| (!own.is_empty()).then(|| row.start + own.start..row.start + own.end))
+    offsets.map(move |own| Some(place(own.start)..place(own.end)).filter(|bytes| !bytes.is_empty()))
 }
 
 /// Where two windows overlap, each has the half in which it sees more around a token.
@@ -148,20 +158,19 @@ fn pieces<'a>(
 ) -> Vec<Piece<'a>> {
     let (mut pieces, mut from) = (Vec::<Piece<'_>>::new(), 0);
     for (index, &(row, logits)) in windows.iter().enumerate() {
-        let end = spans(row).flatten().last().map_or(row.start, |last| last.end);
+        let end = spans(text, row).flatten().last().map_or(row.start, |last| last.end);
         let until = windows.get(index + 1).map_or(usize::MAX, |(next, _)| next.start.midpoint(end));
-        let tokens = spans(row).zip(row.tokens.ids()).zip(logits.chunks(classes.names.len()));
+        let tokens = spans(text, row).zip(row.tokens.ids()).zip(logits.chunks(classes.names.len()));
         for ((bytes, &id), logits) in tokens {
             let Some(bytes) = bytes.filter(|bytes| (from..until).contains(&bytes.start)) else {
                 continue;
             };
-            let is_inside_word = |at: usize| {
-                text[..at].ends_with(char::is_alphanumeric)
-                    && text[at..].starts_with(char::is_alphanumeric)
-            };
             if aggregation == Aggregation::First
                 && let Some(word) = pieces.last_mut()
-                && model.tokenizer.continues_word(id).unwrap_or_else(|| is_inside_word(bytes.start))
+                && model
+                    .tokenizer
+                    .continues_word(id)
+                    .unwrap_or_else(|| !starts_word(text, bytes.start))
             {
                 word.bytes.end = bytes.end;
                 continue;

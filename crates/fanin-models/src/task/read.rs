@@ -17,10 +17,10 @@ use super::kind::TaskKind;
 use super::pretrained::Pretrained;
 use super::sentence::Modules;
 use super::text::TextModel;
-use crate::Precision;
 use crate::names::{MODEL_CONFIG, VOCABULARY};
 use crate::network::{self, EncoderConfig, Head, Weights};
 use crate::tokenizer::{Side, Tokenizer};
+use crate::{Pooling, Precision};
 
 const BATCH_TOKENS: usize = 512;
 
@@ -75,18 +75,19 @@ async fn read(options: &Pretrained) -> anyhow::Result<Task> {
     let modules = Modules::read(&mut files).await?;
     let folder = modules.encoder_folder();
     let config = files.require_json(&format!("{folder}{MODEL_CONFIG}")).await?;
-    let classes = Classes::new(&config, options.labels.as_deref());
+    let own_classes = Classes::new(&config, None);
     let kind = match options.kind {
         Some(kind) => kind,
         None if modules.embed() => TaskKind::Embed,
-        None => TaskKind::of(&config, classes.as_ref().map_or(0, |it| it.names.len()))?,
+        None => TaskKind::of(&config, own_classes.as_ref().map_or(0, |it| it.names.len()))?,
     };
     options.check(kind)?;
 
     let mut reader = Reader { options, files: &mut files, folder, config: &config, kind };
     let steps = match kind {
         TaskKind::Embed => reader.embedding(&modules).await?,
-        _ => reader.classifier(classes?).await?,
+        TaskKind::Rerank => reader.classifier(own_classes?).await?,
+        _ => reader.classifier(Classes::new(&config, options.labels.as_deref())?).await?,
     };
     Ok(Task(Arc::new(Description {
         name: options.name.clone().unwrap_or_else(|| files.name.clone()),
@@ -115,9 +116,18 @@ enum Origin {
 }
 
 impl Reader<'_> {
+    fn class(&self) -> Option<&str> {
+        self.config["architectures"][0].as_str()
+    }
+
     async fn embedding(&mut self, modules: &Modules) -> anyhow::Result<Steps> {
-        let (recipe, given) =
-            (modules.recipe(self.files, self.options.pooling).await?, &self.options.calls);
+        let is_guessed = self.options.pooling.is_none() && !modules.embed();
+        // As in sentence-transformers. Only the last token of a decoder has seen the whole text.
+        let is_causal = self.class().is_some_and(|it| it.ends_with("ForCausalLM"))
+            && self.config["is_causal"] != false;
+        let pooling =
+            self.options.pooling.or((is_guessed && is_causal).then_some(Pooling::LastToken));
+        let (recipe, given) = (modules.recipe(self.files, pooling).await?, &self.options.calls);
         let defaults = CallOptions {
             normalizes: given.normalizes.or(Some(recipe.normalizes)),
             dimensions: given.dimensions.or(recipe.dimensions),
@@ -125,8 +135,9 @@ impl Reader<'_> {
             ..given.clone()
         };
         let (pooling, dense_layers) = (recipe.pooling, recipe.dense.len());
-        let model =
-            self.text_model(Head::Embedding { pooling, dense: recipe.dense }, defaults).await?;
+        let model = self
+            .text_model(Head::Embedding { pooling, is_guessed, dense: recipe.dense }, defaults)
+            .await?;
         let vocabulary_size =
             self.config["vocab_size"].as_u64().map_or(usize::MAX, |it| it as usize);
         let embedding =
@@ -140,7 +151,7 @@ impl Reader<'_> {
     async fn classifier(&mut self, classes: Classes) -> anyhow::Result<Steps> {
         let (labels, defaults) = (classes.names.len(), self.options.calls.clone());
         ensure!(labels > 0, "config.json gives it no classes");
-        let class = self.config["architectures"][0].as_str().unwrap_or("Classification");
+        let class = self.class().unwrap_or("Classification");
         ensure!(class.contains("Classification"), "it is a {class}, which cannot `{}`", self.kind);
         Ok(match self.kind {
             TaskKind::Rerank => {
@@ -168,11 +179,7 @@ impl Reader<'_> {
         let tokenizer = tokenizer.context(
             "it has neither a tokenizer.json nor a vocab.txt; `save_pretrained` of transformers' tokenizer writes the first",
         )?;
-        let most_tokens = if let Origin::Safetensors(config, _) = &origin {
-            Some(config.most_tokens())
-        } else {
-            None
-        };
+        let most_tokens = EncoderConfig::new(self.config).ok().map(|it| it.most_tokens());
         let (config, precision) = (self.config.clone(), self.options.precision);
         let network = blocking(move || match origin {
             Origin::Safetensors(config, paths) => {
@@ -188,7 +195,14 @@ impl Reader<'_> {
             TaskKind::Entities => builder.offsets(true).truncate_side(Side::Right),
             _ => builder,
         };
-        let most_tokens = most_tokens.or(network.fixed_length);
+        // A model with another kind of positions may reach beyond the number that it gives.
+        let has_table = self.config["position_embedding_type"] == "absolute"
+            && self.config["auto_map"].is_null();
+        let positions = self.config["max_position_embeddings"]
+            .as_u64()
+            .filter(|_| has_table)
+            .map(|it| it as usize);
+        let most_tokens = most_tokens.or(positions).into_iter().chain(network.fixed_length).min();
         let max_length = match (self.options.max_length, most_tokens) {
             (Some(given), Some(most)) if given > most => {
                 bail!("`max_length` is {given}, but the model takes {most} tokens")

@@ -10,6 +10,8 @@ use super::{ANSWER, invalid, outputs};
 use crate::tokenizer::rows::texts;
 
 pub(super) const QUERY: &str = "query";
+/// A shared query is tokenised with each text, so its length counts once for each.
+const MOST_QUERY_BYTES: usize = 256 << 20;
 
 /// One text's place in a ranking.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,6 +43,14 @@ pub(super) fn add_to(
                 let (queries, texts) = (queries.len(), documents.len());
                 return Err(invalid(format!(
                     "there are {queries} queries for {texts} texts: give one, or one for each"
+                )));
+            }
+            if let [query] = queries[..]
+                && query.len().saturating_mul(documents.len()) > MOST_QUERY_BYTES
+            {
+                let (bytes, texts) = (query.len(), documents.len());
+                return Err(invalid(format!(
+                    "a query of {bytes} bytes is too long to be read for each of {texts} texts"
                 )));
             }
             let text_tokens = this.defaults.overridden_by(call).text_tokens;

@@ -53,7 +53,7 @@ impl Modules {
         self.0.len() > 1
     }
 
-    /// Without any modules it is the mean, as in sentence-transformers.
+    /// `pooling` overrides theirs. Without either it is the mean.
     pub(super) async fn recipe(
         &self,
         files: &mut Files,

@@ -14,7 +14,7 @@ use tokenizers::{
 };
 
 use super::seams::Seams;
-use super::{version2, vocabulary};
+use super::{overrides, version2, vocabulary};
 use crate::json::read_text;
 
 pub(super) struct TokenizerFile {
@@ -58,6 +58,11 @@ impl TokenizerFile {
         if preparation.version == "2.0" {
             let pad_token = preparation.role_to_token["pad_token"].as_str().map(String::from);
             return Ok(Self { pad_token, ..Self::parse(path, &version2::to_version1(text)?)? });
+        }
+        if let Some(changed) =
+            overrides::apply(path, &preparation.normalizer, &preparation.pre_tokenizer, text)?
+        {
+            return Self::parse(path, &changed);
         }
         let mut steps = flatten(&preparation.normalizer);
         steps.extend(flatten(&preparation.pre_tokenizer));

@@ -15,6 +15,7 @@ mod config;
 mod excerpt;
 mod file;
 mod filler;
+mod overrides;
 mod reader;
 pub(crate) mod rows;
 mod seams;
@@ -195,7 +196,8 @@ impl Tokenizer {
         let cutter =
             Self { max_length, ..self.without_limit().cutting(Some(true), Some(Side::Right)) };
         let kept = cutter.encode(text)?;
-        Ok(&text[..kept.offsets().into_iter().flatten().map(|bytes| bytes.end).max().unwrap_or(0)])
+        let end = kept.offsets().into_iter().flatten().map(|bytes| bytes.end).max();
+        Ok(&text[..text.ceil_char_boundary(end.unwrap_or(0))])
     }
 
     /// Whether the token `id` goes on with a word, if the vocabulary marks that.

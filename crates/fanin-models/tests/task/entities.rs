@@ -67,3 +67,32 @@ async fn a_text_past_the_limit_has_each_of_its_entities_once() {
         assert_eq!(recognizer.recognize(["q a q b q"]).await.unwrap()[0].len(), 3);
     }
 }
+
+#[tokio::test]
+async fn offsets_stay_on_characters_and_words_end_at_spaces_in_a_byte_level_tokenizer() {
+    let mask = serde_json::json!({
+        "id": 3, "content": "<mask>", "special": true, "normalized": false,
+        "single_word": false, "lstrip": true, "rstrip": false,
+    });
+    let tokenizer = serde_json::json!({
+        "added_tokens": [mask],
+        "pre_tokenizer": { "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true },
+        "post_processor": {
+            "type": "RobertaProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2],
+            "trim_offsets": true, "add_prefix_space": false,
+        },
+        "model": { "type": "WordLevel", "vocab": { "?": 0, "<s>": 1, "</s>": 2, "<mask>": 3 }, "unk_token": "?" },
+    });
+    let repository = repository().with_json("tokenizer.json", tokenizer);
+    let recognizer =
+        EntityRecognizer::load(&executor(), repository.model().labels(["B-X"; 3])).await.unwrap();
+    let found = recognizer
+        .recognize(["U.S. Jean-Luc\u{a0}<mask>"])
+        .aggregation(Aggregation::First)
+        .await
+        .unwrap();
+    assert_eq!(
+        found[0].iter().map(|it| &it.word).collect::<Vec<_>>(),
+        ["U.S.", "Jean-Luc", "<mask>"]
+    );
+}

@@ -122,3 +122,20 @@ async fn what_cannot_run_says_why_and_how_to_export_it() {
         taking(&Spec::i64()).input("boxes", Spec::f32()).operator("Identity", ["boxes"], "numbers");
     assert_says(with_export(more).model().read().await, r#"the input "boxes""#);
 }
+
+#[tokio::test]
+async fn without_modules_an_export_keeps_its_own_pooling_and_a_decoder_takes_its_last_token() {
+    let tokens = Spec::i64().shape(["batch", "sequence"]);
+    let model = taking(&tokens).operator("Cast", ["input_ids"], "numbers").int("to", F32);
+    let pooling = model.operator("ReduceMax", ["numbers"], "sentence_embedding").ints("axes", &[1]);
+    let pooled = with_export(pooling.output("sentence_embedding", Spec::f32()));
+    assert_eq!(pooled.embedder().await.embed(TEXTS).await.unwrap().concat(), [7.0, 9.0]);
+    assert_close(&embed(&pooled, Pooling::Mean).await, &[3.0, 4.75], 1e-6);
+
+    let decoder = export(tokens)
+        .configured("architectures", ["GizmoForCausalLM"])
+        .configured("position_embedding_type", "absolute");
+    let model = decoder.model().task(fanin_models::TaskKind::Embed);
+    assert_eq!(model.read().await.unwrap().pooling(), Some(Pooling::LastToken));
+    assert_says(model.max_length(41).read().await, "the model takes 40 tokens");
+}

@@ -168,5 +168,9 @@ async fn a_ranking_has_every_text_with_the_best_first() {
 
     let cut = reranker.rerank("who", ["the miller sleeps"]).max_text_tokens(9).await.unwrap();
     assert_close(&[cut[0].logit], &[miller.logit], 1e-6);
+    crate::support::assert_invalid(
+        reranker.rerank(" ".repeat(1 << 20), [""; 300]).await,
+        "too long to be read for each",
+    );
     assert!(reranker.rerank("who", [""; 0]).await.unwrap().is_empty());
 }

@@ -111,10 +111,12 @@ async fn a_file_that_is_broken_or_too_large_is_refused_by_its_place() {
         json!({ "image_processor_type": "CLIPImageProcessor", "size": 200, "crop_size": 2 }),
         12,
     );
-    for (width, height) in [(1, 200_000), (200_000, 1)] {
+    for (width, height) in [(1, 60_000), (60_000, 1)] {
         let line = encoded(image::GrayImage::new(width, height), ImageFormat::Png);
         assert_eq!(pixels(cropping.model(), &line).await.unwrap().len(), 12);
     }
+    let too_long = encoded(image::GrayImage::new(70_000, 1), ImageFormat::Png);
+    assert_invalid(pixels(cropping.model(), &too_long).await, "65535 for a side");
     let unknown = echo(json!({ "image_processor_type": "MobileViTImageProcessor" }), 3);
     assert_says(unknown.model().read().await, r#"how "MobileViTImageProcessor" prepares"#);
 }

@@ -48,6 +48,11 @@ async fn an_option_of_another_task_is_a_mistake_unless_it_is_lenient() {
         repository.model().pooling(Pooling::Cls).lenient(true).read().await.unwrap().pooling(),
         None
     );
+    let reranker = Repository::of(TinyModel::new("BertForSequenceClassification"));
+    assert_eq!(
+        reranker.model().labels(["x", "y"]).lenient(true).read().await.unwrap().kind(),
+        TaskKind::Rerank
+    );
     assert_says(repository.model().labels(["x"]).read().await, "2 classes, but 1 labels");
 }
 
@@ -139,4 +144,23 @@ fn a_vocabulary_is_read_with_its_case_its_added_tokens_and_any_line_endings() {
     };
     assert_eq!(ids(json!({}), "Cafés a b [PAD]"), [2, 4, 6, 7, 0, 3]);
     assert_eq!(ids(json!({ "do_lower_case": false }), "Cafés A B"), [2, 5, 6, 1, 1, 3]);
+}
+
+#[test]
+fn the_configuration_overrules_the_tokenizers_own_file() {
+    let ids = |config, (place, step): (&str, _)| {
+        let model = json!({ "type": "WordLevel", "vocab": { "?": 0, "Ada": 1, "ada": 2, "ĠAda": 3 }, "unk_token": "?" });
+        let repository = Repository::empty()
+            .with_json("tokenizer.json", json!({ place: step, "model": model }))
+            .with_json("tokenizer_config.json", config);
+        let tokenizer =
+            Tokenizer::builder(repository.path.join("tokenizer.json")).unwrap().build().unwrap();
+        tokenizer.encode("Ada").unwrap().ids().to_vec()
+    };
+    let bert = json!({ "type": "BertNormalizer", "clean_text": true, "handle_chinese_chars": true, "lowercase": true });
+    let bytes = json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true });
+    assert_eq!(ids(json!({}), ("normalizer", bert.clone())), [2]);
+    assert_eq!(ids(json!({ "do_lower_case": false }), ("normalizer", bert)), [1]);
+    assert_eq!(ids(json!({}), ("pre_tokenizer", bytes.clone())), [1]);
+    assert_eq!(ids(json!({ "add_prefix_space": true }), ("pre_tokenizer", bytes)), [3]);
 }

@@ -19,7 +19,7 @@ pub struct Refusal {
 }
 
 macro_rules! refusals {
-    ($($(#[$doc:meta])* $kind:ident, $name:ident: $http:ident, $grpc:ident;)*) => {
+    ($($(#[$doc:meta])* $kind:ident $(, $name:ident)?: $http:ident, $grpc:ident;)*) => {
         /// The cause of a [`Refusal`], from which each API chooses its status.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
@@ -39,23 +39,27 @@ macro_rules! refusals {
             }
         }
 
-        impl Refusal {$(
+        impl Refusal {$($(
             pub(super) fn $name(message: impl Display) -> Self {
                 Self::new(RefusalKind::$kind, message)
             }
-        )*}
+        )?)*}
     };
 }
 
 refusals! {
     /// The request is malformed, or its model cannot take it.
     Invalid, invalid: BAD_REQUEST, InvalidArgument;
+    /// It has a list of inputs with none in it.
+    Empty: BAD_REQUEST, InvalidArgument;
     /// Its client has left, or its run was cancelled.
     Cancelled, cancelled: BAD_REQUEST, Cancelled;
     /// It lacks the token.
     Unauthenticated, unauthenticated: UNAUTHORIZED, Unauthenticated;
-    /// There is no such model or route.
+    /// There is no such model.
     NotFound, not_found: NOT_FOUND, NotFound;
+    /// There is no such route.
+    NoRoute, no_route: NOT_FOUND, Unimplemented;
     /// Its route takes another method.
     WrongMethod, wrong_method: METHOD_NOT_ALLOWED, Unimplemented;
     /// It is arriving too slowly.

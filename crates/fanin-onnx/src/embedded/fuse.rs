@@ -67,7 +67,9 @@ impl<'a> Finder<'a> {
         match last.standard() {
             _ if !last.attributes.is_empty() => None,
             "Add" => either_way(last).into_iter().find_map(|[x, bias]| {
-                self.product_with_bias(x, bias).or_else(|| self.norm_with(2, x, bias))
+                self.product_with_bias(x, bias)
+                    .or_else(|| self.norm_with(2, x, bias))
+                    .or_else(|| self.row_quantized(x, bias))
             }),
             "Div" => self.norm(last.input(0), last.input(1)),
             "MatMul" => self.attention(last),
@@ -238,6 +240,38 @@ impl<'a> Finder<'a> {
         self.producer(cast.input(0))
             .filter(|sums| matches!(sums.standard(), "ConvInteger" | "MatMulInteger"))?;
         Some(fused("CastMul", &[cast.input(0), scale]))
+    }
+
+    /// A dense layer on 8-bit weights, in which each row of `x` is its least element plus up to 255 steps.
+    fn row_quantized(&self, of_steps: &'a str, of_least: &str) -> Option<Operator> {
+        let [rescaled, step] = either_way(self.of(self.read_only(1, of_steps)?, "Mul")?)[0];
+        let rescaling = self
+            .producer(rescaled)
+            .filter(|own| own.domain == DOMAIN && own.op_type == "CastMul")?;
+        let product =
+            self.of(rescaling.input(0), "MatMulInteger").filter(|own| own.inputs.len() == 2)?;
+        let rounding = self.of(product.input(0), "QuantizeLinear")?;
+        let zero = self.small_constant(rounding.input(2)).filter(|zero| zero.ty() == Type::U8)?;
+        let [shifted, divisor] = either_way(self.of(rounding.input(0), "Div")?)[0];
+        let [x, least] = either_way(self.of(shifted, "Sub")?)[0];
+        let [span, levels] = either_way(self.of(step, "Div")?)[0];
+        let [most, subtracted] = either_way(self.of(self.beside(span, "Max", 1e-20)?, "Sub")?)[0];
+        let is_bound = |name, kind| {
+            self.made_by(name, kind, &["axes"])
+                .is_some_and(|own| own.input(0) == x && own.ints("axes") == Some(&[1]))
+        };
+        let offset = self.of(of_least, "Gemm").filter(|own| own.input(0) == least)?;
+        let constants = [product.input(1), rescaling.input(1), offset.input(1), offset.input(2)];
+        let [weights, scales, sums, bias] =
+            constants.map(|name| Some(self.scope.constant(name)?.type_and_shape()?.1));
+        let &[_, columns] = &weights?[..] else { return None };
+        let fits = [divisor, subtracted] == [step, least]
+            && [self.scalar(levels), self.scalar(rounding.input(1)), zero.to_float().ok()]
+                == [255.0, 1.0, 0.0].map(Some)
+            && is_bound(least, "ReduceMin")
+            && is_bound(most, "ReduceMax")
+            && [&scales?[..], &sums?, &bias?] == [&[columns][..], &[1, columns], &[columns]];
+        fits.then(|| fused("RowQuantizedGemm", &[&[x], &constants[..]].concat()))
     }
 
     /// `softmax(scale * queries * keys + mask) * values`. The scale and the mask are optional.

@@ -70,9 +70,17 @@ impl BlockPool {
         idle.blocks.remove(newest)
     }
 
-    /// Frees all idle blocks.
-    pub(super) fn clear(&self) {
+    /// Gives idle memory back to the system. Loading leaves about a model's size of it, in the copies that its weights
+    /// were packed from.
+    pub(super) fn release(&self) {
         drop(std::mem::take(&mut *self.0.lock()));
+        // glibc keeps what is freed between blocks that are still in use.
+        #[cfg(all(target_os = "linux", target_env = "gnu"))]
+        #[expect(unsafe_code, reason = "the standard library has no such call")]
+        // SAFETY: it takes the allocator's own locks, and touches only memory that is free.
+        unsafe {
+            libc::malloc_trim(0);
+        }
     }
 
     /// Keeps `block` at the expense of the oldest, with no more than `room` bytes idle in all.

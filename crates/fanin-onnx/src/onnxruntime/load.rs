@@ -64,10 +64,7 @@ fn commit(
     let bytes = proto.encode_to_vec();
     drop(proto);
     let meter = Meter::new(budget, library.blocks.clone());
-    let loaded = Metered::load(builder, &bytes, meter, library.own_environment());
-    // They held the weights before those were packed, and no call needs their sizes.
-    library.blocks.clear();
-    loaded
+    Metered::load(builder, &bytes, meter, library.own_environment())
 }
 
 /// ONNX Runtime looks whether it should stop before each operator, so a loop without any never does.

@@ -68,6 +68,7 @@ impl Session {
         let builder = load::configure(options, library, threads)?;
         let mut weights = budget.hold(model.weight_bytes())?;
         let engine = load::load(model, options, builder, library, budget)?;
+        library.blocks.release();
         // The meter sees the weights that were packed or widened, but not always those used as they are.
         let unseen = if options.provider.is_some() { 0 } else { weights.bytes() };
         let bytes = engine.meter().bytes().max(unseen);

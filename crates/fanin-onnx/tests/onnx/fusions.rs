@@ -166,3 +166,41 @@ async fn a_bias_after_a_product_is_broadcast() {
     assert_gives(product(&[10.0], 2), x(), floats([2, 2], &[11.0, 12.0, 12.0, 14.0])).await;
     assert_gives(product(&[10.0, 20.0], 1), x(), floats([2, 2], &[11.0, 21.0, 12.0, 22.0])).await;
 }
+
+#[tokio::test]
+async fn a_layer_that_quantises_each_row_is_fused_only_with_its_own_constants() {
+    for (levels, rows) in [(255.0_f32, 70), (100.0, 3)] {
+        let weights = (0..5 * 4).map(|at| (at * 37 % 127 - 63) as i8).collect();
+        let constants = [
+            ("floor", Tensor::scalar(1e-20_f32)),
+            ("levels", Tensor::scalar(levels)),
+            ("one", Tensor::scalar(1.0_f32)),
+            ("zero", Tensor::scalar(0_u8)),
+            ("weights", Tensor::new([5, 4], weights).unwrap()),
+            ("scales", [0.01_f32, 0.02, 0.005, 0.001].into()),
+            ("sums", waves(&[1, 4])),
+            ("bias", waves(&[4])),
+        ];
+        let layer = |model: ModelBuilder| {
+            model
+                .operator("ReduceMin", ["x"], "least")
+                .ints("axes", &[1])
+                .operator("ReduceMax", ["x"], "most")
+                .ints("axes", &[1])
+                .operator("Sub", ["most", "least"], "difference")
+                .operator("Max", ["difference", "floor"], "span")
+                .operator("Div", ["span", "levels"], "step")
+                .operator("Sub", ["x", "least"], "shifted")
+                .operator("Div", ["shifted", "step"], "steps")
+                .operator("QuantizeLinear", ["steps", "one", "zero"], "bytes")
+                .operator("MatMulInteger", ["bytes", "weights"], "whole")
+                .operator("Cast", ["whole"], "products")
+                .int("to", 1)
+                .operator("Mul", ["products", "scales"], "scaled")
+                .operator("Mul", ["scaled", "step"], "of_steps")
+                .operator("Gemm", ["least", "sums", "bias"], "of_least")
+                .operator("Add", ["of_steps", "of_least"], "y")
+        };
+        assert_fuses_rightly(&constants, &["of_steps"], layer, waves(&[rows, 5])).await;
+    }
+}

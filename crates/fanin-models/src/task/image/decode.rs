@@ -8,6 +8,9 @@ use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, RgbImage};
 
 use crate::task::invalid;
 
+/// JPEG's own limit. The tables for resizing grow with a side, and are not counted.
+const LONGEST_SIDE: u32 = u16::MAX as u32;
+
 /// With the memory that it holds of `budget`. Alpha is dropped, as transformers drops it.
 pub(super) fn decode(
     file: &[u8],
@@ -25,6 +28,11 @@ pub(super) fn decode(
     if !(1..=max_pixels).contains(&pixels) {
         Err(invalid(format!(
             "the image has {width} by {height} pixels, and the limit is {max_pixels} in all"
+        )))?;
+    }
+    if width.max(height) > LONGEST_SIDE {
+        Err(invalid(format!(
+            "the image has {width} by {height} pixels, and the limit is {LONGEST_SIDE} for a side"
         )))?;
     }
     if is_truncated_jpeg(file) {

@@ -100,7 +100,7 @@ fn has_plain_slash(name: &str) -> bool {
 /// JSON errors for a request that no route of `router` takes.
 pub(super) fn with_fallbacks(router: Router) -> Router {
     let no_route =
-        async |uri: Uri| Refusal::not_found(format_args!("there is no route {}", clip(uri.path())));
+        async |uri: Uri| Refusal::no_route(format_args!("there is no route {}", clip(uri.path())));
     let wrong_method =
         async |method: Method| Refusal::wrong_method(format_args!("this route takes no {method}"));
     router.fallback(no_route).method_not_allowed_fallback(wrong_method)

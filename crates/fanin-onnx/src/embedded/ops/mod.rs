@@ -21,6 +21,7 @@ mod layout;
 mod matmul;
 mod matmul_bits;
 mod matmul_int;
+mod matmul_rows;
 mod matrices;
 mod mixers;
 mod multi_head;
@@ -75,6 +76,7 @@ const FAMILIES: &[Family] = &[
     mixers::build,
     packing::build,
     matmul_bits::build,
+    matmul_rows::build,
     einsum::build,
     rank::build,
     resize::build,
