@@ -22,6 +22,8 @@ pub(crate) struct Exchange {
     pub(crate) request: Accepted,
     /// The model that its URL names, which outranks one in its body.
     pub(crate) model: Option<String>,
+    /// Whether its `Content-Type` is that of an image.
+    pub(crate) is_said_to_be_image: bool,
 }
 
 impl Exchange {

@@ -39,6 +39,9 @@ struct Parameters {
     aggregation_strategy: Option<String>,
     #[schema(value_type = Option<Vec<String>>)]
     ignore_labels: Option<Input>,
+    /// Refused, since the answer would have other labels.
+    #[schema(value_type = Option<Vec<String>>)]
+    candidate_labels: Option<IgnoredAny>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -129,7 +132,10 @@ pub(crate) async fn infer(mut exchange: Exchange) -> Answer {
 }
 
 fn has_image(exchange: &Exchange) -> bool {
-    [&b"\xff\xd8"[..], b"\x89PNG"].iter().any(|start| exchange.request.body().starts_with(start))
+    exchange.is_said_to_be_image
+        || [&b"\xff\xd8"[..], b"\x89PNG"]
+            .iter()
+            .any(|start| exchange.request.body().starts_with(start))
 }
 
 async fn predict_as(exchange: Exchange, is_hugging_face: bool) -> Answer {
@@ -145,6 +151,11 @@ async fn predict_as(exchange: Exchange, is_hugging_face: bool) -> Answer {
         (exchange.find(request.model.as_deref(), PREDICTORS)?, matches!(inputs, Input::List(_)));
     let is_hugging_face = is_hugging_face || request.parameters.is_some();
     let mut parameters = request.parameters.unwrap_or_default();
+    if parameters.candidate_labels.is_some() {
+        return Err(invalid(
+            "`candidate_labels` are not supported: a model gives only its own labels",
+        ));
+    }
     if request.raw_scores == Some(true) {
         parameters.function_to_apply = Some(Function::None);
     }

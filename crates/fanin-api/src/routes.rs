@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::Router;
 use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, Query, Request, State};
-use axum::http::{Method, Uri};
+use axum::http::{Method, Uri, header};
 use axum::response::Response;
 use axum::routing::{any, get, on};
 use fanin_oip::{Refusal, RefusalKind};
@@ -135,8 +135,11 @@ impl Handler {
         let model = in_path.or(model);
         match self {
             Self::Inference(infer) => {
+                let kind = request.headers().get(header::CONTENT_TYPE);
+                let is_said_to_be_image =
+                    kind.is_some_and(|it| it.as_bytes().starts_with(b"image/"));
                 let request = models.server.accept(request).await?;
-                infer(Exchange { models, request, model }).await
+                infer(Exchange { models, request, model, is_said_to_be_image }).await
             }
             Self::Query(answer) => {
                 models.server.authenticate(request.headers())?;

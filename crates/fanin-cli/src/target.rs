@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use anyhow::ensure;
 use fanin::outline::NodeOutline;
 use fanin::{Executor, ExecutorBuilder, Graph, Plan};
-use fanin_models::{Precision, Pretrained, Task, is_repository};
+use fanin_models::{HUB_PREFIX, Precision, Pretrained, Task, TaskKind, is_repository};
 use fanin_onnx::Model;
 use fanin_pipeline::{Engine, Pipeline};
 
+use crate::inputs::{Inputs, Named};
 use crate::placing::{self, Placing};
 use crate::{output, pretrained};
 
@@ -77,6 +78,17 @@ impl Target {
         }
     }
 
+    /// Reads what is `given` for its inputs.
+    pub fn inputs(&self, given: &Inputs) -> anyhow::Result<Named> {
+        let takes_images =
+            matches!(self, Self::Task(task, ..) if task.kind() == TaskKind::ClassifyImage);
+        ensure!(
+            !takes_images || given.files().next().is_some(),
+            "this model takes images: give it --image image=FILE"
+        );
+        given.read(self.graph())
+    }
+
     /// Whether `file` is one of its models, their weights, or another file that a pipeline names.
     pub fn reads(&self, file: &Path) -> bool {
         let named = match self {
@@ -138,6 +150,20 @@ pub async fn read_task(model: &Pretrained, placing: &Placing) -> anyhow::Result<
 
 /// Reads a model, and says which of its outputs will be missing.
 pub async fn read_model(path: &Path) -> anyhow::Result<Model> {
+    let name = path.display();
+    ensure!(
+        !is_repository(path),
+        "{name} is a whole repository, and this command takes an ONNX file"
+    );
+    let lacks_prefix =
+        is_repository(format!("{HUB_PREFIX}{name}").as_ref()) && path.components().count() == 2;
+    ensure!(
+        path.exists()
+            || !lacks_prefix
+            || path.extension().is_some_and(|it| it == "onnx")
+            || path.starts_with("."),
+        "there is no file or folder {name}; a model on the Hugging Face Hub is named {HUB_PREFIX}{name}"
+    );
     let model = Model::read(fanin_pipeline::locate(path).await?)?;
     for name in model.omitted_outputs() {
         output::note(format_args!("output {name:?} is left out, as it is not a tensor"));

@@ -101,6 +101,12 @@ async fn bad_input_gets_its_apis_status_and_body() {
         ),
         ("/predict?model=mood", json!({ "inputs": [["a", "b", "c"]] }), 422, "more than 2"),
         ("/predict?model=mood", json!({ "inputs": [[]] }), 400, "empty"),
+        (
+            "/models/mood",
+            json!({ "inputs": "a", "parameters": { "candidate_labels": ["b"] } }),
+            422,
+            "its own labels",
+        ),
         ("/models/colours", json!({ "inputs": "a cat!" }), 422, "base64"),
         ("/models/colours", json!({ "inputs": "AAAA" }), 422, "JPEG or PNG"),
         ("/models/colours/tokenize", json!({ "inputs": "a" }), 422, "is `classify-image`"),
@@ -119,6 +125,9 @@ async fn bad_input_gets_its_apis_status_and_body() {
         let compressed = Request::post(path).header("content-encoding", "gzip");
         assert_eq!(refusal(path, client.send(compressed, "{}").await).0, 415);
     }
+    let webp =
+        client.send(Request::post("/").header("content-type", "image/webp"), "RIFF....WEBP").await;
+    assert!(refusal("/", webp).1.contains("WebP is not supported"));
     assert_eq!(
         client.send(Request::post("/embed"), "\u{feff}{\"inputs\": \"a\"}").await.status,
         200

@@ -74,8 +74,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         args.inputs.files().chain([&args.target.target]),
         &target,
     )?;
-    let inputs =
-        inputs::complete(target.graph(), args.inputs.read(target.graph())?, &args.extents)?;
+    let inputs = inputs::complete(target.graph(), target.inputs(&args.inputs)?, &args.extents)?;
     let (executor, plan) = target.load(args.memory.executor().measure(true)).await?;
     plan.run(inputs::request(&inputs)).await.context("the first run, which warms up, failed")?;
     let metrics =

@@ -59,7 +59,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let read =
         args.inputs.files().chain([&args.target.target]).chain(args.lines.iter().map(|it| &it.1));
     output::check_writable(args.output.iter().chain(&args.terms.trace), read, &target)?;
-    let (graph, inputs) = (target.graph(), args.inputs.read(target.graph())?);
+    let (graph, inputs) = (target.graph(), target.inputs(&args.inputs)?);
     let text = args
         .lines
         .as_ref()

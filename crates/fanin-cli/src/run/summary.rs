@@ -14,7 +14,8 @@ pub fn summarize(tensor: &Tensor) -> String {
         .or_else(|| numbers(tensor, |x: i32| x.into()))
         .or_else(|| numbers(tensor, |x: i8| x.into()))
         .or_else(|| numbers(tensor, |x: u8| x.into()))
-        .or_else(|| flags(tensor));
+        .or_else(|| flags(tensor))
+        .or_else(|| Some(first(&tensor.strings().ok()?)));
     contents.map_or_else(|| format!("{tensor:?}"), |contents| format!("{tensor} {contents}"))
 }
 
@@ -53,7 +54,7 @@ fn flags(tensor: &Tensor) -> Option<String> {
     })
 }
 
-fn first<T: Element>(elements: &[T]) -> String {
+fn first(elements: &[impl std::fmt::Debug]) -> String {
     let shown: Vec<_> = elements.iter().take(SHOWN).map(|element| format!("{element:?}")).collect();
     format!("[{}{}]", shown.join(", "), if elements.len() > SHOWN { ", ..." } else { "" })
 }
@@ -64,7 +65,8 @@ mod tests {
 
     #[test]
     fn short_tensors_are_shown_whole_and_long_ones_get_figures() {
-        let cases: [(Tensor, &str); 6] = [
+        let cases: [(Tensor, &str); 7] = [
+            (["é\n", "b"].into(), r#"bytes[2] ["é\n", "b"]"#),
             (Tensor::scalar(f16::ONE), "f16[] [1.0]"),
             (Vec::<f32>::new().into(), "f32[0] []"),
             (

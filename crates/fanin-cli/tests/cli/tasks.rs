@@ -73,6 +73,10 @@ fn inspect_shows_what_was_chosen() {
         "{of_file}"
     );
     assert_eq!(folder.fanin("inspect add.onnx --pooling cls").0, 2);
+    assert!(folder.fanin("inspect owner/model-v1.5").2.contains("is named hf:owner/model-v1.5"));
+    assert!(
+        folder.fanin("partition ranker --parts 2 --out parts").2.contains("takes an ONNX file")
+    );
     assert!(folder.fanin("inspect ranker --pooling cls").2.contains("takes no `pooling`"));
 }
 

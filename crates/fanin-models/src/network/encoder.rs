@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use fanin::{DType, Spec};
+use fanin::Spec;
 use fanin_onnx::build::Setting::Float;
 use fanin_onnx::build::{Builder, Edge};
 
@@ -112,8 +112,8 @@ impl Encoder<'_> {
             None => model.op("Sub", [count(mask), model.scalar(1_i64)]),
             // A pad token that is written in the text has the padding's position too.
             Some(pad) => {
-                let is_other = model.op("Not", [model.op("Equal", [ids, pad])]);
-                let counts = model.op("Mul", [model.cast(is_other, DType::I64), mask]);
+                let counts =
+                    model.op("Where", [model.op("Equal", [ids, pad]), model.scalar(0_i64), mask]);
                 model.op("Add", [model.op("Mul", [count(counts), counts]), pad])
             }
         };

@@ -95,7 +95,9 @@ impl Linear {
     /// `x` is a matrix.
     pub(super) fn apply(&self, model: &Builder, x: Edge) -> Edge {
         let Some(Quantization { scales, sums }) = self.quantization else {
-            return model.op_with("Gemm", [x, self.weight, self.bias], &[("transB", Int(1))]);
+            // ONNX Runtime would spread a bias inside `Gemm` on one thread, while the others wait.
+            let product = model.op_with("Gemm", [x, self.weight], &[("transB", Int(1))]);
+            return model.op("Add", [product, self.bias]);
         };
         // Each row is its least element plus whole steps, of which it spans 255.
         let [least, most] = ["ReduceMin", "ReduceMax"]

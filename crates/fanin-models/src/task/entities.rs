@@ -105,7 +105,7 @@ pub(super) fn add_to(
     Ok(())
 }
 
-/// Each window but the first starts in the last quarter of the one before, at a word if it can. It takes one of the
+/// Each window but the first starts about two thirds into the one before, at a word if it can. It takes one of the
 /// `spare` windows.
 fn add_windows(
     rows: &mut Vec<Row>,
@@ -129,7 +129,7 @@ fn add_windows(
             invalid(format!("row {index}: past the model's limit, the texts need over {MOST_TOKENS} more tokens together"))
         })?;
         let starts =
-            spans[spans.len() / 2..=spans.len() * 3 / 4].iter().rev().map(|span| span.start);
+            spans[spans.len() / 2..=spans.len() * 2 / 3].iter().rev().map(|span| span.start);
         let mut starts = starts.filter(|&next| next > start);
         start =
             starts.clone().find(|&at| starts_word(text, at)).or(starts.next()).unwrap_or(last.end);
@@ -148,7 +148,8 @@ fn spans<'a>(text: &'a str, row: &'a Row) -> impl Iterator<Item = Option<Range<u
     offsets.map(move |own| Some(place(own.start)..place(own.end)).filter(|bytes| !bytes.is_empty()))
 }
 
-/// Where two windows overlap, each has the half in which it sees more around a token.
+/// Where two windows overlap, the later one takes over once it has a little to look back on. Models are mostly trained on
+/// short texts, and so are worst at their last positions.
 fn pieces<'a>(
     text: &str,
     windows: &[(&Row, &[f32])],
@@ -159,7 +160,9 @@ fn pieces<'a>(
     let (mut pieces, mut from) = (Vec::<Piece<'_>>::new(), 0);
     for (index, &(row, logits)) in windows.iter().enumerate() {
         let end = spans(text, row).flatten().last().map_or(row.start, |last| last.end);
-        let until = windows.get(index + 1).map_or(usize::MAX, |(next, _)| next.start.midpoint(end));
+        let until = windows
+            .get(index + 1)
+            .map_or(usize::MAX, |(next, _)| next.start + end.saturating_sub(next.start) / 16);
         let tokens = spans(text, row).zip(row.tokens.ids()).zip(logits.chunks(classes.names.len()));
         for ((bytes, &id), logits) in tokens {
             let Some(bytes) = bytes.filter(|bytes| (from..until).contains(&bytes.start)) else {

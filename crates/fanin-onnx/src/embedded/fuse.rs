@@ -227,9 +227,15 @@ impl<'a> Finder<'a> {
 
     /// `x * weights + bias`, with constant weights.
     fn product_with_bias(&self, product: &'a str, bias: &str) -> Option<Operator> {
-        let product = self.of(self.read_only(1, product)?, "MatMul")?;
+        let name = self.read_only(1, product)?;
+        let gemm = self.made_by(name, "Gemm", &["transB"]).filter(|own| own.input(2).is_empty());
+        let product = gemm.or_else(|| self.of(name, "MatMul"))?;
         self.scope.constant(product.input(1)).and(self.scope.constant(bias))?;
-        Some(fused("MatMulAdd", &[product.input(0), product.input(1), bias]))
+        let inputs = [product.input(0), product.input(1), bias];
+        Some(match gemm {
+            Some(gemm) => Operator { inputs: inputs.map(String::from).into(), ..gemm.clone() },
+            None => fused("MatMulAdd", &inputs),
+        })
     }
 
     /// The scaling of a quantised layer's sums.

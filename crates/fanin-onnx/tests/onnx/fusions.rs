@@ -204,3 +204,18 @@ async fn a_layer_that_quantises_each_row_is_fused_only_with_its_own_constants() 
         assert_fuses_rightly(&constants, &["of_steps"], layer, waves(&[rows, 5])).await;
     }
 }
+
+#[tokio::test]
+async fn a_sum_after_a_gemm_broadcasts_as_it_would_apart() {
+    for shape in [&[4][..], &[], &[3, 1], &[2, 3, 4]] {
+        let layer = |model: ModelBuilder| {
+            model.operator("Gemm", ["x", "weights"], "product").int("transB", 1).operator(
+                "Add",
+                ["bias", "product"],
+                "y",
+            )
+        };
+        let constants = [("weights", waves(&[4, 5])), ("bias", waves(shape))];
+        assert_fuses_rightly(&constants, &["product"], layer, waves(&[3, 5])).await;
+    }
+}

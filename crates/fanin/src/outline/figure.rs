@@ -93,8 +93,17 @@ impl Figure {
     }
 }
 
+/// A Rust type loses the paths of its modules, which would make its box several times as wide.
 fn describe(ty: &Type) -> String {
-    ty.to_string().trim_start_matches("a Rust value of type ").into()
+    let full = ty.to_string();
+    if let Type::Tensor(_) = ty {
+        return full;
+    }
+    let mut parts: Vec<_> = full.trim_start_matches("a Rust value of type ").split("::").collect();
+    let last = parts.pop();
+    let without_module =
+        |part| str::trim_end_matches(part, |it: char| it.is_alphanumeric() || it == '_');
+    parts.into_iter().map(without_module).chain(last).collect()
 }
 
 /// XML has no way to write most control characters, nor the last two of a plane.
@@ -104,4 +113,9 @@ fn printable(text: &str) -> String {
         false => char.into(),
     };
     text.chars().map(show).collect()
+}
+
+#[test]
+fn a_rust_type_is_shown_without_its_modules() {
+    assert_eq!(describe(&Type::of::<Vec<(String, Option<u8>)>>()), "Vec<(String, Option<u8>)>");
 }
