@@ -143,7 +143,7 @@ pub async fn read_task(model: &Pretrained, placing: &Placing) -> anyhow::Result<
     let task = model.read().await?;
     let engine = placing.clone().or_ort(task.model()).kinds()[0];
     if let Some(reason) = engine.lacks_for_int8().filter(|_| task.precision() == Precision::Int8) {
-        output::note(format_args!("int8 is no faster than f32 here: {reason}"));
+        output::note(format_args!("int8 is hardly faster than f32 here, if at all: {reason}"));
     }
     Ok((task, engine))
 }

@@ -76,7 +76,7 @@ impl Engine {
         Self::Ort.check().is_ok().then_some(reason)
     }
 
-    /// Why a model that is quantised at load is no faster here than in `f32`, if that is known.
+    /// Why a model that is quantised at load is hardly faster here than in `f32`, if that is known.
     pub fn lacks_for_int8(self) -> Option<&'static str> {
         match self {
             Self::Cuda | Self::OrtCuda(_) => Some("fanin has no fast kernels for it on a GPU"),

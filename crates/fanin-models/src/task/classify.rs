@@ -6,8 +6,8 @@ use anyhow::{Context, ensure};
 use fanin::{GraphBuilder, Spec, Tensor, Value};
 
 use super::call::{CallOptions, Scoring};
-use super::text::{Row, TEXT, TextModel, in_order, text_input};
-use super::{ANSWER, invalid, outputs};
+use super::text::{Row, TEXT, TextModel, text_input};
+use super::{invalid, outputs};
 use crate::tokenizer::rows::texts;
 
 pub(super) const TEXT_PAIR: &str = "text_pair";
@@ -154,10 +154,9 @@ pub(super) fn add_to(
         },
     )?;
 
-    let (defaults, own) = (model.defaults.clone(), classes.clone());
-    let answer = graph.blocking(ANSWER, encoded, move |(groups, outputs), call| {
-        let (rows, options) = (in_order(&groups, &outputs)?, defaults.overridden_by(call));
-        Ok(rows.into_iter().map(|(_, logits)| own.best(logits, &options)).collect())
+    let own = classes.clone();
+    let answer = model.add_answer(graph, encoded, move |rows, options| {
+        Ok(rows.into_iter().map(|logits| own.best(logits, &options)).collect())
     });
     classes.add_outputs(graph, answer, &model.defaults);
     Ok(())

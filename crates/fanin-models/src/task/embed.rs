@@ -7,8 +7,8 @@ use fanin::{GraphBuilder, Spec, Tensor};
 
 use super::call::{CallOptions, Prompt};
 use super::sentence::Prompts;
-use super::text::{Group, Row, TEXT, TextModel, in_order, text_input};
-use super::{ANSWER, invalid, outputs};
+use super::text::{Group, Row, TEXT, TextModel, text_input};
+use super::{invalid, outputs};
 use crate::Pooling;
 use crate::tokenizer::Tokens;
 
@@ -45,15 +45,11 @@ impl Embedding {
         )?;
 
         let this = self.clone();
-        let vectors = graph.blocking(ANSWER, encoded, move |(groups, outputs), call| {
-            let options = this.model.defaults.overridden_by(call);
-            let (dimensions, normalizes) =
-                (this.dimensions(&options)?, options.normalizes == Some(true));
-            let vector = |(_, all): (_, &[f32])| match &all[..dimensions] {
-                kept if normalizes => normalized(kept),
-                kept => kept.to_vec(),
-            };
-            Ok(in_order(&groups, &outputs)?.into_iter().map(vector).collect::<Vec<_>>())
+        let vectors = self.model.add_answer(graph, encoded, move |rows, options| {
+            let dimensions = this.dimensions(&options)?;
+            let finish =
+                if options.normalizes == Some(true) { normalized } else { <[f32]>::to_vec };
+            Ok(rows.into_iter().map(|all| finish(&all[..dimensions])).collect())
         });
         let width = self.dimensions(&self.model.defaults)?;
         let ports = [("embedding", Spec::f32().dim("batch").dim(width))];

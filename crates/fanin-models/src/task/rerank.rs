@@ -5,8 +5,8 @@ use std::sync::Arc;
 use fanin::{GraphBuilder, Spec, Tensor};
 
 use super::classify::sigmoid;
-use super::text::{Row, TEXT, TextModel, in_order, text_input};
-use super::{ANSWER, invalid, outputs};
+use super::text::{Row, TEXT, TextModel, text_input};
+use super::{invalid, outputs};
 use crate::tokenizer::rows::texts;
 
 pub(super) const QUERY: &str = "query";
@@ -63,13 +63,13 @@ pub(super) fn add_to(
         },
     )?;
 
-    let ranking = graph.blocking(ANSWER, encoded, |(groups, outputs), _| {
-        let rank = |(row, logits): (&Row, &[f32])| Ranked {
-            index: row.text,
+    let ranking = model.add_answer(graph, encoded, |rows, _| {
+        let rank = |(index, logits): (usize, &[f32])| Ranked {
+            index,
             score: sigmoid(logits[0]),
             logit: logits[0],
         };
-        let mut ranking: Vec<_> = in_order(&groups, &outputs)?.into_iter().map(rank).collect();
+        let mut ranking: Vec<_> = rows.into_iter().enumerate().map(rank).collect();
         // By logits, which still differ where scores have come to 1.
         ranking.sort_by(|a, b| b.logit.total_cmp(&a.logit));
         Ok(ranking)

@@ -10,7 +10,7 @@ use fanin::graph::NodeBuilder;
 use fanin::{Batching, Call, Graph, GraphBuilder, Program, Reply, Spec, Tensor, Value};
 
 use super::call::CallOptions;
-use super::invalid;
+use super::{ANSWER, invalid};
 use crate::network::{INPUTS, Network, TOKENS};
 use crate::tokenizer::rows::{RowEncoder, SHORT_TEXT, texts};
 use crate::tokenizer::{MOST_TOKENS, Tokenizer, Tokens};
@@ -25,6 +25,8 @@ pub(super) const SPLIT: &str = "split";
 const EXPORT_PADDING: usize = 32;
 /// The same in batches, for a packed model. It matters only to a device that runs the padded form.
 const PACKED_PADDING: usize = 8;
+/// An answer of fewer takes less time than waking a thread would.
+const FEW_NUMBERS: usize = 2048;
 
 pub(super) struct TextModel {
     pub(super) tokenizer: Tokenizer,
@@ -113,6 +115,25 @@ impl TextModel {
         let concurrency = 2 * devices.len() * available_parallelism().map_or(1, usize::from);
         let outputs = graph.map("encode", &body).each(group, groups).concurrency(concurrency);
         Ok((groups, outputs.collect(output)))
+    }
+
+    /// Adds the node that makes the task's answer of each row's numbers, in the order of the texts.
+    pub(super) fn add_answer<T: Send + Sync + 'static>(
+        &self,
+        graph: &mut GraphBuilder,
+        (groups, outputs): Encoded,
+        answer: impl Fn(Vec<&[f32]>, CallOptions) -> fanin::Result<Vec<T>> + Send + Sync + 'static,
+    ) -> Value<Vec<T>> {
+        let defaults = self.defaults.clone();
+        let program = Program::blocking(move |call: &mut Call| {
+            let rows = in_order(call.value::<Vec<Group>>(0)?, call.value::<Vec<Tensor>>(1)?)?;
+            let numbers = rows.into_iter().map(|(_, numbers)| numbers).collect();
+            Ok(Reply::value(answer(numbers, defaults.overridden_by(call))?))
+        });
+        let node =
+            graph.node(ANSWER, program.inline_below(FEW_NUMBERS)).input(groups).input(outputs);
+        node.work_size(|call| Ok(call.value::<Vec<Tensor>>(1)?.iter().map(Tensor::len).sum()))
+            .output_value()
     }
 
     pub(super) fn group(&self, mut rows: Vec<Row>) -> fanin::Result<Vec<Group>> {
