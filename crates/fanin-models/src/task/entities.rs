@@ -148,8 +148,19 @@ fn spans<'a>(text: &'a str, row: &'a Row) -> impl Iterator<Item = Option<Range<u
     offsets.map(move |own| Some(place(own.start)..place(own.end)).filter(|bytes| !bytes.is_empty()))
 }
 
-/// Where two windows overlap, the later one takes over once it has a little to look back on. Models are mostly trained on
-/// short texts, and so are worst at their last positions.
+/// The byte from which the window `next` labels the text, in place of the one before it.
+///
+/// That is once it has a little to look back on, since models are mostly trained on short texts and so are worst at their
+/// last positions. It is at a word if it can be, where both windows have the same tokens.
+fn handover(text: &str, before: &Row, next: &Row) -> usize {
+    let end = spans(text, before).flatten().last().map_or(next.start, |last| last.end);
+    let earliest = next.start + end.saturating_sub(next.start) / 16;
+    let mut starts =
+        spans(text, next).flatten().map(|span| span.start).filter(|&at| earliest < at && at < end);
+    let first = starts.next();
+    first.into_iter().chain(starts).find(|&at| starts_word(text, at)).or(first).unwrap_or(end)
+}
+
 fn pieces<'a>(
     text: &str,
     windows: &[(&Row, &[f32])],
@@ -159,10 +170,8 @@ fn pieces<'a>(
 ) -> Vec<Piece<'a>> {
     let (mut pieces, mut from) = (Vec::<Piece<'_>>::new(), 0);
     for (index, &(row, logits)) in windows.iter().enumerate() {
-        let end = spans(text, row).flatten().last().map_or(row.start, |last| last.end);
-        let until = windows
-            .get(index + 1)
-            .map_or(usize::MAX, |(next, _)| next.start + end.saturating_sub(next.start) / 16);
+        let until =
+            windows.get(index + 1).map_or(usize::MAX, |(next, _)| handover(text, row, next));
         let tokens = spans(text, row).zip(row.tokens.ids()).zip(logits.chunks(classes.names.len()));
         for ((bytes, &id), logits) in tokens {
             let Some(bytes) = bytes.filter(|bytes| (from..until).contains(&bytes.start)) else {
