@@ -91,10 +91,10 @@ def check_hugging_face(url: str) -> None:
     )
     cosines = client("").sentence_similarity(TEXTS[0], TEXTS)
     np.testing.assert_allclose(cosines, VECTORS @ VECTORS[0], atol=1e-3)
-    assert (
-        embedder.get_endpoint_info()["max_input_length"] == 256
-        and embedder.health_check()
-    )
+    # The client asks for these two only if it is told the provider.
+    endpoint = InferenceClient(embedder.model, provider="hf-inference", token=TOKEN)
+    assert endpoint.get_endpoint_info()["max_input_length"] == 256
+    assert endpoint.health_check()
 
     for path in (f"/models/{CLASSIFY['model']}", f"/predict?model={CLASSIFY['model']}"):
         labels = client(path).text_classification(CLASSIFY["text"])

@@ -10,6 +10,7 @@ pub(crate) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(crate) const MODEL_CONFIG: &str = "config.json";
 
 /// The words of a WordPiece tokenizer, in repositories without a `tokenizer.json`.
+#[cfg(any(feature = "hub", feature = "tasks"))]
 pub(crate) const VOCABULARY: &str = "vocab.txt";
 /// The tokens that follow those.
 pub(crate) const ADDED_TOKENS: &str = "added_tokens.json";
