@@ -45,6 +45,11 @@ pub(crate) struct TeiError<'a> {
 
 impl Dialect {
     pub(crate) fn respond(self, refusal: &Refusal) -> Response {
+        let (status, body) = self.describe(refusal);
+        refusal.respond(status, body)
+    }
+
+    pub(crate) fn describe(self, refusal: &Refusal) -> (StatusCode, serde_json::Value) {
         let (kind, message) = (refusal.kind(), refusal.message());
         let status = match kind {
             RefusalKind::Overloaded => StatusCode::TOO_MANY_REQUESTS,
@@ -63,11 +68,9 @@ impl Dialect {
                     _ => ("invalid_request_error", None),
                 };
                 let error = OpenAiCause { message, r#type, code, param: None };
-                refusal.respond(status, json!(OpenAiError { error }))
+                (status, json!(OpenAiError { error }))
             }
-            Self::Cohere => {
-                refusal.respond(status, json!(CohereError { message, detail: message }))
-            }
+            Self::Cohere => (status, json!(CohereError { message, detail: message })),
             Self::Tei => {
                 let (status, error_type) = match kind {
                     RefusalKind::Empty => (status, "Empty"),
@@ -78,7 +81,7 @@ impl Dialect {
                     _ if status.is_server_error() => (status, "Backend"),
                     _ => (status, "Validation"),
                 };
-                refusal.respond(status, json!(TeiError { error: message, error_type }))
+                (status, json!(TeiError { error: message, error_type }))
             }
         }
     }

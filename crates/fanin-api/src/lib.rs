@@ -1,4 +1,4 @@
-//! Serve [`fanin_models`]' tasks behind the APIs that clients already speak: OpenAI's embeddings, the rerank API of
+//! Serve [`fanin_models`]' tasks behind the APIs that clients already speak: OpenAI's embeddings and completions, the rerank API of
 //! Cohere and Jina, Text Embeddings Inference, and Hugging Face's inference API.
 //!
 //! ```no_run
@@ -19,6 +19,7 @@
 #![forbid(unsafe_code)]
 
 mod cohere;
+mod completions;
 mod dialect;
 mod exchange;
 mod hugging_face;

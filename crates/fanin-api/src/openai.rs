@@ -107,7 +107,7 @@ struct Model {
     /// Always zero.
     created: u64,
     owned_by: &'static str,
-    /// `embed`, `rerank`, `classify`, `entities` or `classify-image`.
+    /// `embed`, `rerank`, `classify`, `entities`, `classify-image` or `generate`.
     task: String,
 }
 

@@ -7,14 +7,16 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 
 use crate::exchange::Answer;
 use crate::models::Models;
-use crate::{cohere, hugging_face, openai, tei};
+use crate::{cohere, completions, hugging_face, openai, tei};
 
 #[derive(OpenApi)]
 #[openapi(
-    info(title = "fanin", description = "Embedding, reranking and classification."),
+    info(title = "fanin", description = "Embedding, reranking, classification and generation."),
     security((), ("token" = [])),
     paths(
         openai::embeddings,
+        completions::chat,
+        completions::complete,
         openai::models,
         openai::model,
         cohere::rerank,

@@ -15,7 +15,7 @@ use serde::Deserialize;
 use crate::dialect::Dialect;
 use crate::exchange::{Answer, Exchange, invalid};
 use crate::models::Models;
-use crate::{cohere, hugging_face, openai, openapi, tei};
+use crate::{cohere, completions, hugging_face, openai, openapi, tei};
 
 #[derive(Clone, Copy)]
 enum Handler {
@@ -48,6 +48,8 @@ const TEI: &[(&str, Handler)] = &[
 const OTHERS: &[(&str, Dialect, Handler)] = &[
     ("/v1/embeddings", Dialect::OpenAi, inference!(openai::embeddings)),
     ("/embeddings", Dialect::OpenAi, inference!(openai::embeddings)),
+    ("/v1/chat/completions", Dialect::OpenAi, inference!(completions::chat)),
+    ("/v1/completions", Dialect::OpenAi, inference!(completions::complete)),
     ("/v1/models", Dialect::OpenAi, Handler::Query(openai::models)),
     ("/v1/rerank", Dialect::Cohere, inference!(cohere::rerank)),
     ("/v2/rerank", Dialect::Cohere, inference!(cohere::rerank)),

@@ -208,7 +208,7 @@ struct Info<'a> {
     model_id: &'a str,
     model_sha: Option<&'a str>,
     model_dtype: &'a str,
-    /// `embedding` with its pooling, or `reranker` or `classifier` with its labels.
+    /// `embedding` with its pooling, or `reranker` or `classifier` with its labels, or `generator`.
     #[schema(value_type = Object)]
     model_type: serde_json::Value,
     max_input_length: Option<usize>,
@@ -232,6 +232,7 @@ pub(crate) fn info(models: &Models, name: Option<&str>) -> Answer {
     let model_type = match task.kind() {
         TaskKind::Embed => json!({ "embedding": { "pooling": pooling } }),
         TaskKind::Rerank => json!({ "reranker": classes }),
+        TaskKind::Generate => json!({ "generator": {} }),
         _ => json!({ "classifier": classes }),
     };
     let info = Info {

@@ -4,6 +4,7 @@ mod cuda;
 mod dag;
 mod dynamic;
 mod embed;
+mod generate;
 mod limits;
 mod measure;
 mod model;
@@ -41,6 +42,8 @@ enum Command {
     Dynamic,
     /// MiniLM by its name behind HTTP, beside ONNX Runtime on sorted batches.
     Embed(embed::Args),
+    /// SmolLM2 with continuous batching, beside OpenVINO GenAI and the limits of the machine.
+    Generate(generate::Args),
     /// The time to refuse what is past a limit, and the cost of inputs ten times the usual size.
     Limits,
     /// MiniLM through fanin, beside calling its engines directly, and in parts beside the whole.
@@ -71,6 +74,7 @@ fn main() -> anyhow::Result<()> {
         Command::Dag(args) => dag::run(&mut bench, &args)?,
         Command::Dynamic => dynamic::run(&mut bench)?,
         Command::Embed(args) => embed::run(&mut bench, &args)?,
+        Command::Generate(args) => generate::run(&mut bench, &args)?,
         Command::Limits => limits::run(&mut bench)?,
         Command::Model(args) => model::run(&mut bench, args)?,
         Command::Pool => pool::run(&mut bench)?,

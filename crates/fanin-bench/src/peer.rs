@@ -1,4 +1,4 @@
-//! Contenders in C or C++, which run as child processes and time themselves.
+//! Contenders in other languages, which run as child processes and time themselves.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -39,11 +39,7 @@ impl PeerProgram {
     }
 
     pub fn start(&self, arguments: &[&str]) -> anyhow::Result<Peer> {
-        let mut command = Command::new(self.0.path().join("peer"));
-        let mut child =
-            command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-        let answers = BufReader::new(child.stdout.take().context("the peer has no stdout")?);
-        Ok(Peer { child, answers })
+        Peer::start(Command::new(self.0.path().join("peer")).args(arguments))
     }
 }
 
@@ -57,14 +53,20 @@ pub struct Peer {
 }
 
 impl Peer {
+    pub fn start(command: &mut Command) -> anyhow::Result<Self> {
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let answers = BufReader::new(child.stdout.take().context("the peer has no stdout")?);
+        Ok(Self { child, answers })
+    }
+
     pub fn tell(&mut self, line: impl std::fmt::Display) -> anyhow::Result<()> {
         let stdin = self.child.stdin.as_mut().context("the peer has no stdin")?;
         Ok(stdin.write_all(format!("{line}\n").as_bytes())?)
     }
 
-    /// Sends a number of repeats, and gets back how many nanoseconds they took.
-    pub fn time(&mut self, repeats: usize) -> anyhow::Result<Duration> {
-        self.tell(repeats)?;
+    /// Sends work, such as a number of repeats, and gets back how many nanoseconds it took.
+    pub fn time(&mut self, work: impl std::fmt::Display) -> anyhow::Result<Duration> {
+        self.tell(work)?;
         let mut answer = String::new();
         self.answers.read_line(&mut answer)?;
         Ok(Duration::from_nanos(answer.trim().parse().context("the peer failed")?))

@@ -142,7 +142,7 @@ async fn load(args: &Args, mut server: ServerBuilder) -> anyhow::Result<(Api, Ve
         if is_repository(path) {
             let model = name
                 .into_iter()
-                .fold(args.pretrained.apply(path).lenient(repositories > 1), Pretrained::name);
+                .fold(args.pretrained.apply(path)?.lenient(repositories > 1), Pretrained::name);
             let (task, engine) = target::read_task(&model, &args.placing).await?;
             claim(task.name())?;
             tasks.push(task.load(&engine.add_to(executor, &engine.to_string())?.build()?).await?);

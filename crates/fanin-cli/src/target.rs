@@ -31,7 +31,7 @@ pub struct Args {
 impl Args {
     pub async fn read(&self) -> anyhow::Result<Target> {
         if is_repository(&self.target) {
-            return Target::read_task(&self.pretrained.apply(&self.target), &self.placing).await;
+            return Target::read_task(&self.pretrained.apply(&self.target)?, &self.placing).await;
         }
         self.pretrained.refuse();
         Target::read(&self.target, &self.placing).await
@@ -78,12 +78,14 @@ impl Target {
         }
     }
 
+    pub fn kind(&self) -> Option<TaskKind> {
+        if let Self::Task(task, ..) = self { Some(task.kind()) } else { None }
+    }
+
     /// Reads what is `given` for its inputs.
     pub fn inputs(&self, given: &Inputs) -> anyhow::Result<Named> {
-        let takes_images =
-            matches!(self, Self::Task(task, ..) if task.kind() == TaskKind::ClassifyImage);
         ensure!(
-            !takes_images || given.files().next().is_some(),
+            self.kind() != Some(TaskKind::ClassifyImage) || given.files().next().is_some(),
             "this model takes images: give it --image image=FILE"
         );
         given.read(self.graph())
@@ -142,7 +144,10 @@ pub async fn read_task(model: &Pretrained, placing: &Placing) -> anyhow::Result<
     );
     let task = model.read().await?;
     let engine = placing.clone().or_ort(task.model()).kinds()[0];
-    if let Some(reason) = engine.lacks_for_int8().filter(|_| task.precision() == Precision::Int8) {
+    // A generator gains by reading less memory, on any processor.
+    let multiplies_integers =
+        task.precision() == Precision::Int8 && task.kind() != TaskKind::Generate;
+    if let Some(reason) = engine.lacks_for_int8().filter(|_| multiplies_integers) {
         output::note(format_args!("int8 is hardly faster than f32 here, if at all: {reason}"));
     }
     Ok((task, engine))

@@ -1,4 +1,4 @@
-//! Published models by name: embed, rerank or classify with a Hugging Face repository or a folder like one.
+//! Published models by name: embed, rerank, classify or generate with a Hugging Face repository or a folder like one.
 //!
 //! ```no_run
 //! use fanin::Executor;
@@ -19,7 +19,9 @@
 //! |---|---|
 //! | `hub` | `hub`: files from the Hugging Face Hub, and names that start with `hf:` |
 //! | `tokenizers` | `tokenizer`: from text to a model's inputs |
-//! | `tasks` | `Embedder`, `Reranker`, `Classifier` and `EntityRecognizer`, and `tokenizers` |
+//! | `tasks` | `Embedder`, `Reranker`, `Classifier`, `EntityRecognizer` and `Generator`, and `tokenizers` |
+//! | `chat` | Lets a `Generator` apply chat templates, and `tasks` |
+//! | `json-schema` | Lets a `Generator` keep to a JSON schema, and `tasks` |
 //! | `images` | Lets an `ImageClassifier` load, and `tasks` |
 //! | `test-util` | `test`: tiny repositories for your own tests |
 
@@ -28,6 +30,8 @@
 mod cache_path;
 #[cfg(feature = "tasks")]
 mod choice;
+#[cfg(feature = "tasks")]
+mod generation;
 #[cfg(feature = "hub")]
 pub mod hub;
 #[cfg(feature = "tokenizers")]
@@ -44,11 +48,19 @@ pub mod test;
 #[cfg(feature = "tokenizers")]
 pub mod tokenizer;
 
+#[cfg(feature = "tasks")]
+pub use generation::{Completion, FinishReason, GenerationOptions};
 pub use locate::{HUB_PREFIX, is_repository, locate};
 #[cfg(feature = "tasks")]
 pub use network::{Pooling, Precision};
 #[cfg(feature = "tasks")]
 pub use task::{
-    Aggregation, Classifier, Embedder, Entity, EntityRecognizer, ImageClassifier, Label,
-    LoadedTask, Pending, Pretrained, Ranked, Reranker, Results, Scoring, Task, TaskKind,
+    Aggregation, Classifier, CompletionStream, Embedder, Entity, EntityRecognizer, Generator,
+    ImageClassifier, Label, LoadedTask, Message, Pending, PendingCompletion, Pretrained, Ranked,
+    Reranker, Results, Role, Scoring, Task, TaskKind,
 };
+
+#[cfg(feature = "tasks")]
+fn invalid(message: String) -> fanin::Error {
+    fanin::Error::new(fanin::ErrorKind::InvalidInput, message)
+}

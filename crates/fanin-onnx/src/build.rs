@@ -12,7 +12,6 @@
 //! ```
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -20,6 +19,8 @@ use anyhow::{Context, ensure};
 use fanin::{DType, Element, Spec, Tensor};
 
 use crate::analysis::{FreshNames, inline_functions};
+use crate::decoder::AttentionShape;
+use crate::decoder::operators::{ATTENTION, LINEAR, LOOKUP, is_decoders};
 use crate::identity::Identity;
 use crate::proto::{self, Attribute, Operator, Stored, ValueInfo, Weight, WeightFile, element};
 use crate::{Model, packed_attention};
@@ -184,6 +185,49 @@ impl Builder {
         self.add(packed_attention::DOMAIN, packed_attention::NAME, inputs, &settings)
     }
 
+    /// A [decoder's](crate::decoder) dense layer without a bias, from `f32[tokens, inputs]` to `f32[tokens, outputs]`.
+    ///
+    /// Each of `weights` is a constant `[outputs, inputs]` of `f32`, `f16` or `bf16`, with an even number of inputs.
+    /// Their outputs are put side by side. If it `is_quantized` they are rounded to 8 bits at load, with a scale for each
+    /// output. The arithmetic is in `f32` either way.
+    pub fn linear(&self, x: Edge, weights: &[Edge], is_quantized: bool) -> Edge {
+        let settings = [("quantized", Setting::Int(is_quantized.into()))];
+        self.add(packed_attention::DOMAIN, LINEAR, [&[x], weights].concat(), &settings)
+    }
+
+    /// The rows of `table` for `ids`, which are `i64[tokens]`. It shares its memory with a [`Builder::linear`] of the
+    /// same weights.
+    pub fn lookup(&self, ids: Edge, table: Edge, is_quantized: bool) -> Edge {
+        let settings = [("quantized", Setting::Int(is_quantized.into()))];
+        self.add(packed_attention::DOMAIN, LOOKUP, vec![ids, table], &settings)
+    }
+
+    /// A [decoder's](crate::decoder) causal attention, giving `f32[tokens, heads * head_width]`. It adds the tokens' keys
+    /// and values to this `layer` of their pages.
+    ///
+    /// `projections` has each token's queries, keys and values. `rotations` is `f32[tokens, head_width]`, with the
+    /// cosines and then the sines by which the two halves of a head are turned. With `norms`, which is
+    /// `f32[2, head_width]` and an epsilon, each query and each key first gets an RMS normalisation with those weights.
+    pub fn paged_attention(
+        &self,
+        [projections, rotations]: [Edge; 2],
+        norms: Option<(Edge, f32)>,
+        layer: usize,
+        AttentionShape { heads, key_heads, head_width }: AttentionShape,
+    ) -> Edge {
+        let (norms, epsilon) = norms.unzip();
+        let count = |count: usize| Setting::Int(count as i64);
+        let settings = [
+            ("layer", count(layer)),
+            ("heads", count(heads)),
+            ("key_heads", count(key_heads)),
+            ("head_width", count(head_width)),
+            ("epsilon", Setting::Float(epsilon.unwrap_or(0.0))),
+        ];
+        let inputs = [projections, rotations].into_iter().chain(norms).collect();
+        self.add(packed_attention::DOMAIN, ATTENTION, inputs, &settings)
+    }
+
     fn add(
         &self,
         domain: &str,
@@ -211,7 +255,7 @@ impl Builder {
     /// The model that computes `value` as its only output. Its shapes are checked in full, and are no hints.
     ///
     /// `packed` is the same value, computed with [`Builder::packed_attention`]. The engines that have that operator,
-    /// which are those on the CPU, run this form instead.
+    /// which are those on the CPU, run this form instead. Only they run a model with a decoder's operators.
     ///
     /// # Errors
     /// If an input of a model that is extended has not been defined, or a file of weights is gone.
@@ -233,10 +277,13 @@ impl Builder {
             graph.operators.push(Operator::new("Identity", &[source], name));
             graph.outputs.push(ValueInfo::new(name, &spec));
             inline_functions(&mut proto)?;
-            drop_unread_weights(proto.main_mut());
+            proto.main_mut().drop_unread_weights();
             anyhow::Ok(proto)
         };
         let (mut plain, mut packed) = (form(value)?, packed.map(form).transpose()?);
+        if plain.main().operators.iter().any(is_decoders) {
+            packed = Some(plain.clone());
+        }
         if let Some(packed) = &mut packed {
             packed.opsets.push(opset(packed_attention::DOMAIN, 1));
         }
@@ -274,9 +321,4 @@ fn rename(operator: &mut Operator, old: &str, new: &str) {
     for graph in operator.subgraphs_mut().filter(|it| it.definitions().all(|own| own != old)) {
         graph.operators.iter_mut().for_each(|inner| rename(inner, old, new));
     }
-}
-
-fn drop_unread_weights(graph: &mut proto::Graph) {
-    let read: HashSet<_> = graph.operators.iter().flat_map(Operator::reads).collect();
-    graph.weights.retain(|weight| read.contains(&*weight.name));
 }

@@ -25,6 +25,7 @@
 mod analysis;
 pub mod build;
 mod coupling;
+pub mod decoder;
 mod diagnosis;
 mod embedded;
 mod external;

@@ -134,6 +134,13 @@ impl Model {
         operators.find(|own| own.results().any(|name| name == tensor)).map(ToString::to_string)
     }
 
+    /// Whether it has an operator of this type, in any domain.
+    pub fn has_operator(&self, kind: &str) -> bool {
+        let (mut proto, mut is_found) = (self.proto().clone(), false);
+        analysis::for_each_operator(&mut proto, &mut |it| is_found |= it.op_type == kind);
+        is_found
+    }
+
     /// How many bytes of weights it has.
     pub fn weight_bytes(&self) -> u64 {
         self.proto().main().weight_bytes()
@@ -175,6 +182,16 @@ impl Model {
     /// Its form for an engine that has fanin's own operators, if it has one.
     pub(crate) fn packed(&self) -> Option<&proto::Model> {
         self.0.packed.as_ref()
+    }
+
+    /// Fails if only the engines that have fanin's own operators can run it.
+    #[cfg(any(feature = "ort", feature = "tract"))]
+    pub(crate) fn check_standard(&self) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            !self.proto().main().operators.iter().any(crate::decoder::operators::is_decoders),
+            "a decoder that fanin builds runs only on a CPU; on this device, run an ONNX export of it"
+        );
+        Ok(())
     }
 
     /// Equal for two models that an engine would load alike.

@@ -3,6 +3,7 @@
 mod answers;
 mod json;
 mod lines;
+mod pieces;
 mod summary;
 
 use std::io::Write;
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 
 use fanin::Outputs;
 use fanin::trace::{Level, Trace};
+use fanin_models::TaskKind;
 use fanin_pipeline::{Draft, npy};
 
 use crate::inputs::{self, Inputs};
@@ -80,10 +82,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             .await
         }
         None => {
-            match plan.run(terms::limited(inputs::request(&inputs), args.terms.timeout)).await {
-                Ok(outputs) => deliver(&args, &target, &outputs),
-                Err(error) => Err(error.into()),
-            }
+            let request = terms::limited(inputs::request(&inputs), args.terms.timeout);
+            let outputs = match target.kind() {
+                Some(TaskKind::Generate) if !args.json => pieces::print(&plan, request).await,
+                _ => plan.run(request).await.map(Some).map_err(Into::into),
+            };
+            outputs.and_then(|all| all.map_or(Ok(()), |all| deliver(&args, &target, &all)))
         }
     };
     // The trace of a run that failed is the most wanted.
@@ -111,11 +115,10 @@ fn deliver(args: &Args, target: &Target, outputs: &Outputs) -> anyhow::Result<()
         )
     };
     // Printed first, so that the result is not lost if it cannot be saved; and the other way round.
-    let printed = match target {
+    let printed = match target.kind() {
         _ if args.json => output::print([json()?]),
-        Target::Task(task, ..)
-            if let Some(table) = answers::table(task.kind(), &args.inputs, outputs)? =>
-        {
+        Some(TaskKind::Generate) => Ok(()),
+        Some(kind) if let Some(table) = answers::table(kind, &args.inputs, outputs)? => {
             output::print(table)
         }
         _ => output::print(all().map(describe)),

@@ -61,12 +61,7 @@ impl EncoderConfig {
 
         let is_distilled = family == Family::DistilBert;
         let key = |usual, distilled| if is_distilled { distilled } else { usual };
-        let count = |key: &str| {
-            let count = config[key].as_u64().filter(|count| (1..1 << 24).contains(count));
-            count
-                .map(|it| it as usize)
-                .with_context(|| format!("config.json has no usable `{key}`"))
-        };
+        let count = |key| count(config, key);
         let activation = config[key("hidden_act", "activation")].as_str().unwrap_or("gelu");
         let encoder = Self {
             family,
@@ -94,4 +89,9 @@ impl EncoderConfig {
     pub(crate) fn most_tokens(&self) -> usize {
         self.positions.saturating_sub(self.pad_position.map_or(0, |pad| pad.saturating_add(1)))
     }
+}
+
+pub(super) fn count(config: &Value, key: &str) -> anyhow::Result<usize> {
+    let count = config[key].as_u64().filter(|count| (1..1 << 24).contains(count));
+    count.map(|it| it as usize).with_context(|| format!("config.json has no usable `{key}`"))
 }

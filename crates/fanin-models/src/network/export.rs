@@ -12,6 +12,8 @@ use super::{Head, INPUTS, Network, OUTPUT, TOKENS, output_spec};
 
 /// The output of an export that has the modules of sentence-transformers in it.
 const POOLED: &str = "sentence_embedding";
+/// What the names of a decoder's inputs for its cache start with.
+pub(crate) const PAST: &str = "past_key_values";
 
 /// `config` is its `config.json`, for the extents that the file leaves open.
 pub(crate) fn adapt(export: &Model, config: &Value, head: &Head) -> anyhow::Result<Network> {
@@ -116,14 +118,8 @@ fn define(model: &Builder, port: &Port, inputs: [Edge; 3], config: &Value) -> an
             model.op("Sub", [model.op("CumSum", [mask, model.scalar(1_i64)]), model.scalar(1_i64)])
         }
         // A decoder that is used as an encoder starts from an empty cache.
-        None if name.starts_with("past_key_values") => {
-            let all_heads = count(config, &["num_attention_heads", "n_head"]);
-            let heads = extent(port, 1).or(count(config, &["num_key_value_heads"])).or(all_heads);
-            let depth = extent(port, 3)
-                .or(count(config, &["head_dim"]))
-                .or_else(|| count(config, &["hidden_size", "n_embd"])?.checked_div(all_heads?));
-            let (heads, depth) =
-                heads.zip(depth).with_context(|| format!("nothing gives the shape of {name:?}"))?;
+        None if name.starts_with(PAST) => {
+            let [heads, depth] = cache_shape(port, config)?;
             let batch = model.op("Gather", [model.op("Shape", [mask]), model.constant([0_i64])]);
             let rest = model.constant([heads as i64, 0, depth as i64]);
             model.op(
@@ -135,6 +131,20 @@ fn define(model: &Builder, port: &Port, inputs: [Edge; 3], config: &Value) -> an
     };
     model.define(name, model.cast(value, dtype));
     Ok(())
+}
+
+/// How many heads one of a decoder's inputs for its cache has, and how wide they are.
+pub(crate) fn cache_shape(port: &Port, config: &Value) -> anyhow::Result<[usize; 2]> {
+    let (name, all_heads) = (port.name(), count(config, &["num_attention_heads", "n_head"]));
+    ensure!(
+        dims_of(port).is_none_or(|dims| dims.len() == 4),
+        "its input {name:?} does not have four axes"
+    );
+    let heads = extent(port, 1).or(count(config, &["num_key_value_heads"])).or(all_heads);
+    let depth = extent(port, 3)
+        .or(count(config, &["head_dim"]))
+        .or_else(|| count(config, &["hidden_size", "n_embd"])?.checked_div(all_heads?));
+    heads.zip(depth).map(Into::into).with_context(|| format!("nothing gives the shape of {name:?}"))
 }
 
 fn dims_of(port: &Port) -> Option<&[Dim]> {

@@ -11,7 +11,7 @@ use fanin_onnx::build::{Builder, Edge};
 
 use super::Weights;
 
-/// The arithmetic of an encoder's dense layers.
+/// The arithmetic of a model's dense layers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
@@ -19,7 +19,7 @@ pub enum Precision {
     #[default]
     F32,
     /// `int8`: weights are quantised at load, with a scale for each output. Each token gets a scale of its own, so a
-    /// text's answer does not depend on its batch.
+    /// text's answer does not depend on its batch. A generator quantises only its weights.
     Int8,
 }
 

@@ -1,8 +1,10 @@
 //! The ONNX model of a task on text: written from `config.json` and safetensors, or an export with a head added.
 //!
-//! Either way it takes `input_ids`, `attention_mask` and `token_type_ids`, padded on the right, and has one output.
+//! Either way it takes `input_ids`, `attention_mask` and `token_type_ids`, padded on the right, and has one output. A
+//! [`decoder`] that generates has another form.
 
 mod config;
+pub(crate) mod decoder;
 mod encoder;
 mod export;
 mod head;
@@ -15,9 +17,9 @@ use fanin_onnx::Model;
 
 pub(crate) use self::config::EncoderConfig;
 pub(crate) use self::encoder::build;
-pub(crate) use self::export::adapt;
 #[cfg(feature = "images")]
 pub(crate) use self::export::adapt_for_images;
+pub(crate) use self::export::{PAST, adapt, cache_shape};
 pub use self::head::Pooling;
 pub(crate) use self::head::{Dense, Head};
 pub use self::linear::Precision;

@@ -91,9 +91,14 @@ impl Weights {
 impl Weight<'_> {
     /// As `f32`, which a device reads from the file when it loads the model.
     pub(super) fn add_to(&self, model: &Builder) -> anyhow::Result<Edge> {
-        let Entry { file, offset, shape, .. } = self.entry;
-        let stored = model.stored(self.name, (file, *offset), self.dtype, shape)?;
+        let stored = self.stored(model)?;
         Ok(if self.dtype == DType::F32 { stored } else { model.cast(stored, DType::F32) })
+    }
+
+    /// In the type that it has in its file.
+    pub(super) fn stored(&self, model: &Builder) -> anyhow::Result<Edge> {
+        let Entry { file, offset, shape, .. } = self.entry;
+        model.stored(self.name, (file, *offset), self.dtype, shape)
     }
 
     pub(super) fn read(&self) -> anyhow::Result<Vec<f32>> {

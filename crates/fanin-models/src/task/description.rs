@@ -10,6 +10,7 @@ use fanin_onnx::Model;
 use super::classify::{self, Classes};
 use super::embed::Embedding;
 use super::entities;
+use super::generate::Generation;
 use super::kind::TaskKind;
 use super::rerank;
 use super::text::TextModel;
@@ -37,6 +38,7 @@ pub(super) enum Steps {
     Rerank(Arc<TextModel>),
     Classify(Arc<TextModel>, Classes),
     Entities(Arc<TextModel>, Classes),
+    Generate(Arc<Generation>),
     #[cfg(feature = "images")]
     ClassifyImage(Arc<super::image::ImageModel>),
 }
@@ -51,8 +53,10 @@ impl Task {
     /// | `classify` | `text`, and optionally `text_pair` | `label: bytes[batch, k]` and `score: f32[batch, k]`, the best first |
     /// | `entities` | `text` | `row`, `label`, `word`, `score`, `start` and `end`, each with an element for each entity |
     /// | `classify-image` | `image`, with a file in each element | As for `classify` |
+    /// | `generate` | `prompt: bytes[1]` | `text` and `finish_reason`, each `bytes[1]`, and the channel `pieces` of `String`s |
     ///
-    /// Every input is `bytes[batch]`. A device keeps one copy of the weights, however many graphs use them.
+    /// Every other input is `bytes[batch]`. A device keeps one copy of the weights, however many graphs use them. Each
+    /// loaded graph of a generator has a cache and steps of its own.
     ///
     /// # Errors
     /// If there is no device.
@@ -68,6 +72,7 @@ impl Task {
             Steps::Rerank(model) => rerank::add_to(model, graph, &devices),
             Steps::Classify(model, classes) => classify::add_to(model, classes, graph, &devices),
             Steps::Entities(model, classes) => entities::add_to(model, classes, graph, &devices),
+            Steps::Generate(generation) => generation.add_to(graph, self.name(), &devices),
             #[cfg(feature = "images")]
             Steps::ClassifyImage(images) => images.add_to(graph, &devices),
         }?;
@@ -92,7 +97,7 @@ impl Task {
             .outline()
             .outputs
             .iter()
-            .fold(graph.inputs().fold(Signature::new(), input), output);
+            .fold(graph.inputs().chain(graph.channels()).fold(Signature::new(), input), output);
         Ok(Program::graph(&graph).with_label(label).with_signature(signature))
     }
 
@@ -108,6 +113,7 @@ impl Task {
             Steps::Rerank(_) => TaskKind::Rerank,
             Steps::Classify(..) => TaskKind::Classify,
             Steps::Entities(..) => TaskKind::Entities,
+            Steps::Generate(_) => TaskKind::Generate,
             #[cfg(feature = "images")]
             Steps::ClassifyImage(_) => TaskKind::ClassifyImage,
         }
@@ -130,6 +136,7 @@ impl Task {
             Steps::Rerank(text) | Steps::Classify(text, _) | Steps::Entities(text, _) => {
                 &text.network.model
             }
+            Steps::Generate(generation) => &generation.model,
             #[cfg(feature = "images")]
             Steps::ClassifyImage(images) => &images.model,
         }
@@ -142,12 +149,18 @@ impl Task {
 
     /// Its tokenizer, which also knows its longest text, unless it takes images.
     pub fn tokenizer(&self) -> Option<&Tokenizer> {
-        Some(&self.text_model()?.tokenizer)
+        match &self.0.steps {
+            Steps::Generate(generation) => Some(&generation.prompts.tokenizer),
+            _ => Some(&self.text_model()?.tokenizer),
+        }
     }
 
     /// The most tokens in a batch of several texts, unless it takes images.
     pub fn batch_tokens(&self) -> Option<usize> {
-        Some(self.text_model()?.batch_tokens)
+        match &self.0.steps {
+            Steps::Generate(generation) => Some(generation.step_tokens),
+            _ => Some(self.text_model()?.batch_tokens),
+        }
     }
 
     /// How it pools, if it embeds and its ONNX file does not pool by itself.
@@ -177,7 +190,11 @@ impl Task {
         let Description { name, commit, architecture, precision, steps, .. } = &*self.0;
         let mut all = vec![("name", name.clone()), ("task", self.kind().to_string())];
         all.extend(commit.clone().map(|commit| ("commit", commit)));
-        let origin = match self.text_model().is_some_and(|text| text.network.is_packed) {
+        let is_built = match steps {
+            Steps::Generate(generation) => generation.is_built(),
+            _ => self.text_model().is_some_and(|text| text.network.is_packed),
+        };
+        let origin = match is_built {
             true => format!("built from safetensors, in {precision}"),
             false => {
                 format!("from {}", self.model().path().file_name().unwrap_or_default().display())
@@ -202,6 +219,9 @@ impl Task {
                     format!("{batch_tokens} tokens")
                 },
             ));
+        }
+        if let Steps::Generate(generation) = steps {
+            all.extend(generation.choices());
         }
         if let Steps::Embed(embedding) = steps {
             let defaults = &embedding.model.defaults;
@@ -237,6 +257,7 @@ impl Task {
         match &self.0.steps {
             Steps::Embed(embedding) => Some(&embedding.model),
             Steps::Rerank(text) | Steps::Classify(text, _) | Steps::Entities(text, _) => Some(text),
+            Steps::Generate(_) => None,
             #[cfg(feature = "images")]
             Steps::ClassifyImage(_) => None,
         }
@@ -244,7 +265,7 @@ impl Task {
 
     fn classes(&self) -> Option<&Classes> {
         match &self.0.steps {
-            Steps::Embed(_) | Steps::Rerank(_) => None,
+            Steps::Embed(_) | Steps::Rerank(_) | Steps::Generate(_) => None,
             Steps::Classify(_, classes) | Steps::Entities(_, classes) => Some(classes),
             #[cfg(feature = "images")]
             Steps::ClassifyImage(images) => Some(&images.classes),

@@ -6,6 +6,7 @@ use fanin::{Executor, Plan, Request, Tensor};
 use super::classify::{Label, TEXT_PAIR};
 use super::description::{Steps, Task};
 use super::entities::Entity;
+use super::generate::{Message, PendingCompletion, Prompt};
 use super::kind::TaskKind;
 use super::pending::{Input, Pending};
 use super::pretrained::Pretrained;
@@ -69,7 +70,7 @@ impl LoadedTask {
     }
 
     /// The tokens of each whole text, with their offsets, however long the model lets a text be. Over 1,048,576 in all
-    /// are `InvalidInput`, as is any text for a model of images.
+    /// are `InvalidInput`, as is any text for a model of images or a generator.
     pub fn tokenize(&self, texts: impl IntoIterator<Item = impl Into<String>>) -> Pending<Tokens> {
         Pending::new(&self.plan, Request::new().input(TEXT, strings(texts)), Input::TextsToSplit)
     }
@@ -150,6 +151,19 @@ handles! {
     EntityRecognizer: Entities;
     /// Labels JPEG and PNG images. It needs the feature `images`.
     ImageClassifier: ClassifyImage;
+    /// Generates text with a language model.
+    ///
+    /// ```no_run
+    /// # use futures::TryStreamExt;
+    /// # async fn talk(executor: &fanin::Executor) -> anyhow::Result<()> {
+    /// let generator = fanin_models::Generator::load(executor, "hf:HuggingFaceTB/SmolLM2-135M-Instruct").await?;
+    /// let mut reply = generator.chat(["Name three rivers."]).max_tokens(100).stream();
+    /// while let Some(piece) = reply.try_next().await? {
+    ///     print!("{piece}");
+    /// }
+    /// # Ok(()) }
+    /// ```
+    Generator: Generate;
 }
 
 impl Embedder {
@@ -219,5 +233,29 @@ impl ImageClassifier {
     ) -> Pending<Vec<Label>> {
         let files: Vec<Vec<u8>> = files.into_iter().map(Into::into).collect();
         Pending::new(&self.plan, Request::new().input("image", files), Input::Images)
+    }
+}
+
+impl Generator {
+    /// The model's reply to a conversation, through its chat template. It needs the feature `chat`.
+    pub fn chat(
+        &self,
+        messages: impl IntoIterator<Item = impl Into<Message>>,
+    ) -> PendingCompletion {
+        PendingCompletion::new(
+            &self.plan,
+            Prompt::Chat(messages.into_iter().map(Into::into).collect()),
+        )
+    }
+
+    /// How `text` goes on. A special token that it spells counts as that token, so give a user's text to
+    /// [`Generator::chat`].
+    pub fn complete(&self, text: impl Into<String>) -> PendingCompletion {
+        PendingCompletion::new(&self.plan, Prompt::Text(text.into()))
+    }
+
+    /// As [`Generator::complete`], for token ids. They get no special tokens.
+    pub fn complete_ids(&self, ids: impl Into<Vec<u32>>) -> PendingCompletion {
+        PendingCompletion::new(&self.plan, Prompt::Ids(ids.into()))
     }
 }

@@ -18,25 +18,33 @@ pub enum TaskKind {
     Entities,
     /// `classify-image`: labels for each image.
     ClassifyImage,
+    /// `generate`: a reply to a conversation, or the rest of a text.
+    Generate,
 }
 
 impl TaskKind {
     /// One of each.
-    pub const ALL: &[Self] =
-        &[Self::Embed, Self::Rerank, Self::Classify, Self::Entities, Self::ClassifyImage];
+    pub const ALL: &[Self] = &[
+        Self::Embed,
+        Self::Rerank,
+        Self::Classify,
+        Self::Entities,
+        Self::ClassifyImage,
+        Self::Generate,
+    ];
 
     /// What the class in `config.json` was trained for.
     pub(super) fn of(config: &Value, labels: usize) -> anyhow::Result<Self> {
         let class = config["architectures"][0].as_str().unwrap_or_default();
-        let is_decoder = class.ends_with("LMHeadModel");
         Ok(match class.rsplit_once("For").map(|(_, purpose)| purpose) {
             Some("SequenceClassification") if labels == 1 => Self::Rerank,
             Some("SequenceClassification") => Self::Classify,
             Some("TokenClassification") => Self::Entities,
             Some("ImageClassification") => Self::ClassifyImage,
             Some("MaskedLM" | "PreTraining") => Self::Embed,
+            _ if class.ends_with("ForCausalLM") || class.ends_with("LMHeadModel") => Self::Generate,
             // As in `RoFormerModel`.
-            _ if class.ends_with("Model") && !is_decoder || class.is_empty() => Self::Embed,
+            _ if class.ends_with("Model") || class.is_empty() => Self::Embed,
             _ => bail!(
                 "fanin has no task for a {class}; to embed with it all the same, set its task to `embed`"
             ),
@@ -52,6 +60,7 @@ impl fmt::Display for TaskKind {
             Self::Classify => "classify",
             Self::Entities => "entities",
             Self::ClassifyImage => "classify-image",
+            Self::Generate => "generate",
         })
     }
 }

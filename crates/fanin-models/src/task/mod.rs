@@ -9,10 +9,12 @@ mod description;
 mod embed;
 mod entities;
 mod files;
+mod generate;
 mod handles;
 #[cfg(feature = "images")]
 mod image;
 mod kind;
+mod origin;
 mod outputs;
 mod pending;
 mod pretrained;
@@ -25,14 +27,15 @@ pub use call::{Aggregation, Scoring};
 pub use classify::Label;
 pub use description::Task;
 pub use entities::Entity;
-pub use handles::{Classifier, Embedder, EntityRecognizer, ImageClassifier, LoadedTask, Reranker};
+pub use generate::{CompletionStream, Message, PendingCompletion, Role};
+pub use handles::{
+    Classifier, Embedder, EntityRecognizer, Generator, ImageClassifier, LoadedTask, Reranker,
+};
 pub use kind::TaskKind;
 pub use pending::{Pending, Results};
 pub use pretrained::Pretrained;
 pub use rerank::Ranked;
 
-const ANSWER: &str = "answer";
+use crate::invalid;
 
-fn invalid(message: String) -> fanin::Error {
-    fanin::Error::new(fanin::ErrorKind::InvalidInput, message)
-}
+const ANSWER: &str = "answer";

@@ -47,6 +47,37 @@ pub struct Results<T> {
     tokens: usize,
 }
 
+/// The methods that set the parameters of `self.request`.
+macro_rules! request_setters {
+    () => {
+        /// As [`Request::timeout`].
+        pub fn timeout(self, timeout: Duration) -> Self {
+            self.with(|request| request.timeout(timeout))
+        }
+
+        /// As [`Request::deadline`].
+        pub fn deadline(self, deadline: impl Into<tokio::time::Instant>) -> Self {
+            self.with(|request| request.deadline(deadline))
+        }
+
+        /// As [`Request::priority`].
+        pub fn priority(self, priority: Priority) -> Self {
+            self.with(|request| request.priority(priority))
+        }
+
+        /// As [`Request::tenant`].
+        pub fn tenant(self, name: impl Into<Arc<str>>) -> Self {
+            self.with(|request| request.tenant(name))
+        }
+
+        /// Sets any other parameter of its request, such as a trace or a cancellation token.
+        pub fn with(self, change: impl FnOnce(Request) -> Request) -> Self {
+            Self { request: change(self.request), ..self }
+        }
+    };
+}
+pub(super) use request_setters;
+
 impl<T: Clone + Send + Sync + 'static> Pending<T> {
     pub(super) fn new(plan: &Plan, request: Request, input: Input) -> Self {
         Self {
@@ -58,30 +89,7 @@ impl<T: Clone + Send + Sync + 'static> Pending<T> {
         }
     }
 
-    /// As [`Request::timeout`].
-    pub fn timeout(self, timeout: Duration) -> Self {
-        self.with(|request| request.timeout(timeout))
-    }
-
-    /// As [`Request::deadline`].
-    pub fn deadline(self, deadline: impl Into<tokio::time::Instant>) -> Self {
-        self.with(|request| request.deadline(deadline))
-    }
-
-    /// As [`Request::priority`].
-    pub fn priority(self, priority: Priority) -> Self {
-        self.with(|request| request.priority(priority))
-    }
-
-    /// As [`Request::tenant`].
-    pub fn tenant(self, name: impl Into<Arc<str>>) -> Self {
-        self.with(|request| request.tenant(name))
-    }
-
-    /// Sets any other parameter of its request, such as a trace or a cancellation token.
-    pub fn with(self, change: impl FnOnce(Request) -> Request) -> Self {
-        Self { request: change(self.request), ..self }
-    }
+    request_setters!();
 
     /// Whether a text that is too long is cut or refused.
     pub fn truncate(mut self, truncates: bool) -> Self {

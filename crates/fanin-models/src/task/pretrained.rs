@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::call::{Aggregation, CallOptions, Prompt};
 use super::kind::TaskKind;
-use crate::{Pooling, Precision};
+use crate::{GenerationOptions, Pooling, Precision};
 
 /// A published model, named as `hf:OWNER/REPO`, as `hf:OWNER/REPO@REVISION` or by its folder, with any options.
 ///
@@ -31,6 +31,9 @@ pub struct Pretrained {
     pub(super) pooling: Option<Pooling>,
     pub(super) labels: Option<Vec<String>>,
     pub(super) max_pixels: Option<u64>,
+    pub(super) generation: GenerationOptions,
+    pub(super) cache_bytes: Option<u64>,
+    pub(super) chats: Option<bool>,
     pub(super) is_lenient: bool,
     pub(super) calls: CallOptions,
 }
@@ -68,7 +71,8 @@ impl Pretrained {
         Self { precision, ..self }
     }
 
-    /// The most tokens of a text that are read, the special ones included.
+    /// The most tokens of a text that are read, the special ones included. For a generator, the most of a prompt and its
+    /// reply together.
     pub fn max_length(self, tokens: usize) -> Self {
         Self { max_length: Some(tokens), ..self }
     }
@@ -80,6 +84,8 @@ impl Pretrained {
     }
 
     /// The most tokens in a batch of several texts. The default of 512 suits a CPU, and a GPU wants thousands.
+    ///
+    /// For a generator, the most in a step. The default is 128, and half as many sequences are active at once.
     pub fn batch_tokens(self, tokens: usize) -> Self {
         Self { batch_tokens: Some(tokens), ..self }
     }
@@ -118,7 +124,8 @@ impl Pretrained {
         Self { labels: Some(labels.into_iter().map(Into::into).collect()), ..self }
     }
 
-    /// For classifiers: how many of the best labels to give. By default a text gets all, and an image five.
+    /// For classifiers: how many of the best labels to give. By default a text gets all, and an image five. For a
+    /// generator, as [`GenerationOptions::top_k`].
     pub fn top_k(mut self, labels: usize) -> Self {
         self.calls.top_k = Some(labels);
         self
@@ -133,6 +140,25 @@ impl Pretrained {
     /// For images: a file with more pixels is `InvalidInput` before it is decoded. The default is 100 million.
     pub fn max_pixels(self, pixels: u64) -> Self {
         Self { max_pixels: Some(pixels), ..self }
+    }
+
+    /// For generation: the options for calls that do not set their own.
+    pub fn generation(self, generation: GenerationOptions) -> Self {
+        Self { generation, ..self }
+    }
+
+    /// For generation: the size of the cache of keys and values, which is held in the executor's memory budget.
+    ///
+    /// By default it is 1 GiB, or what one sequence of the greatest length needs if that is more, but at most a quarter
+    /// of what the budget has left.
+    pub fn cache_bytes(self, bytes: u64) -> Self {
+        Self { cache_bytes: Some(bytes), ..self }
+    }
+
+    /// For generation: whether to use the repository's chat template, as it does by default if there is one. The input
+    /// `prompt` of its graph is then a user's message, and otherwise a text to continue.
+    pub fn chat(self, chats: bool) -> Self {
+        Self { chats: Some(chats), ..self }
     }
 
     /// Whether to ignore the options that its task does not take, as when several models get the same ones. By default

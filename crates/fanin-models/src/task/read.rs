@@ -1,6 +1,5 @@
 //! From a repository's files and the options to a task.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -13,14 +12,16 @@ use super::classify::Classes;
 use super::description::{Description, Steps, Task};
 use super::embed::Embedding;
 use super::files::{Files, blocking};
+use super::generate;
 use super::kind::TaskKind;
+use super::origin::Origin;
 use super::pretrained::Pretrained;
 use super::sentence::Modules;
 use super::text::TextModel;
 use crate::names::{MODEL_CONFIG, VOCABULARY};
 use crate::network::{self, EncoderConfig, Head, Weights};
 use crate::tokenizer::{Side, Tokenizer};
-use crate::{Pooling, Precision};
+use crate::{GenerationOptions, Pooling};
 
 const BATCH_TOKENS: usize = 512;
 
@@ -42,20 +43,24 @@ impl Pretrained {
 
     /// An option that another task would use is a mistake, and not ignored.
     fn check(&self, kind: TaskKind) -> anyhow::Result<()> {
-        use TaskKind::{Classify, ClassifyImage, Embed, Entities, Rerank};
+        use TaskKind::{Classify, ClassifyImage, Embed, Entities, Generate, Rerank};
         let (calls, on_text) = (&self.calls, &[Embed, Rerank, Classify, Entities][..]);
+        let with_tokens = &[Embed, Rerank, Classify, Entities, Generate][..];
         let options = [
-            ("max_length", self.max_length.is_some(), on_text),
+            ("max_length", self.max_length.is_some(), with_tokens),
             ("truncate", calls.truncates.is_some(), on_text),
-            ("batch_tokens", self.batch_tokens.is_some(), on_text),
+            ("batch_tokens", self.batch_tokens.is_some(), with_tokens),
             ("pooling", self.pooling.is_some(), &[Embed]),
             ("normalize", calls.normalizes.is_some(), &[Embed]),
             ("dimensions", calls.dimensions.is_some(), &[Embed]),
             ("prompt` or `prefix", calls.prompt.is_some(), &[Embed]),
             ("labels", self.labels.is_some(), &[Classify, Entities, ClassifyImage]),
-            ("top_k", calls.top_k.is_some(), &[Classify, ClassifyImage]),
+            ("top_k", calls.top_k.is_some(), &[Classify, ClassifyImage, Generate]),
             ("aggregation", calls.aggregation.is_some(), &[Entities]),
             ("max_pixels", self.max_pixels.is_some(), &[ClassifyImage]),
+            ("generation", self.generation != GenerationOptions::new(), &[Generate]),
+            ("cache_bytes", self.cache_bytes.is_some(), &[Generate]),
+            ("chat", self.chats.is_some(), &[Generate]),
         ];
         for (name, is_set, kinds) in options {
             ensure!(
@@ -64,7 +69,7 @@ impl Pretrained {
             );
         }
         ensure!(self.batch_tokens != Some(0), "`batch_tokens` must be at least 1");
-        ensure!(calls.top_k != Some(0), "`top_k` must be at least 1");
+        ensure!(calls.top_k != Some(0) || kind == Generate, "`top_k` must be at least 1");
         ensure!(self.name.as_deref() != Some(""), "its name is empty");
         Ok(())
     }
@@ -87,6 +92,9 @@ async fn read(options: &Pretrained) -> anyhow::Result<Task> {
     let steps = match kind {
         TaskKind::Embed => reader.embedding(&modules).await?,
         TaskKind::Rerank => reader.classifier(own_classes?).await?,
+        TaskKind::Generate => {
+            Steps::Generate(generate::read(options, reader.files, &config).await?.into())
+        }
         _ => reader.classifier(Classes::new(&config, options.labels.as_deref())?).await?,
     };
     Ok(Task(Arc::new(Description {
@@ -107,12 +115,6 @@ struct Reader<'a> {
     folder: &'a str,
     config: &'a Value,
     kind: TaskKind,
-}
-
-/// Where a model's arithmetic comes from.
-enum Origin {
-    Safetensors(EncoderConfig, Vec<PathBuf>),
-    Export(PathBuf),
 }
 
 impl Reader<'_> {
@@ -245,39 +247,8 @@ impl Reader<'_> {
         bail!("it needs the feature `images`, which this program was built without")
     }
 
-    async fn origin(&mut self) -> anyhow::Result<Origin> {
-        let reason = match (&self.options.onnx_file, EncoderConfig::new(self.config)) {
-            (Some(_), _) => anyhow!("an ONNX file is asked for"),
-            (None, Ok(config)) => match self.files.weights(self.folder).await? {
-                paths if paths.is_empty() => {
-                    anyhow!("it has no safetensors, and fanin reads no pickle")
-                }
-                paths => return Ok(Origin::Safetensors(config, paths)),
-            },
-            (None, Err(reason)) => reason,
-        };
-        let precision = self.options.precision;
-        ensure!(
-            precision == Precision::F32,
-            "{reason}, and {precision} is only for a model that fanin builds"
-        );
-        if let Some(file) = &self.options.onnx_file {
-            return Ok(Origin::Export(self.files.require(file).await?));
-        }
-        let export = self.files.find_any(self.folder, &["onnx/model.onnx", "model.onnx"]).await?;
-        export.map(Origin::Export).with_context(|| {
-            let source = self.options.source.to_string_lossy();
-            let model = if source.starts_with(crate::HUB_PREFIX) { &self.files.name } else { &*source };
-            let task = match self.kind {
-                TaskKind::Embed => "feature-extraction",
-                TaskKind::Rerank | TaskKind::Classify => "text-classification",
-                TaskKind::Entities => "token-classification",
-                TaskKind::ClassifyImage => "image-classification",
-            };
-            format!(
-                "{reason}, and the repository has no onnx/model.onnx or model.onnx. Export one with \
-                 `optimum-cli export onnx --model {model} --task {task} DIR`, and put it in a copy of the repository"
-            )
-        })
+    async fn origin(&mut self) -> anyhow::Result<Origin<EncoderConfig>> {
+        let config = EncoderConfig::new(self.config);
+        Origin::find(self.options, self.kind, self.files, self.folder, config).await
     }
 }

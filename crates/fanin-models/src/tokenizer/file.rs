@@ -130,7 +130,10 @@ impl TokenizerFile {
         })
     }
 
-    fn guard<T>(&self, work: impl FnOnce() -> tokenizers::Result<T>) -> fanin::Result<T> {
+    pub(super) fn guard<T>(
+        &self,
+        work: impl FnOnce() -> tokenizers::Result<T>,
+    ) -> fanin::Result<T> {
         let (kind, cause) = match unless_panic(work) {
             Ok(Ok(result)) => return Ok(result),
             Ok(Err(cause)) => (ErrorKind::KernelFailed, cause.to_string()),

@@ -16,6 +16,8 @@ mod excerpt;
 mod file;
 mod filler;
 mod overrides;
+#[cfg(feature = "tasks")]
+mod prompt;
 mod reader;
 pub(crate) mod rows;
 mod seams;
@@ -30,6 +32,8 @@ use std::sync::Arc;
 pub use builder::TokenizerBuilder;
 use fanin::{Error, ErrorKind};
 use file::TokenizerFile;
+#[cfg(feature = "tasks")]
+pub(crate) use prompt::TokenBytes;
 use reader::Reader;
 pub use tokens::Tokens;
 

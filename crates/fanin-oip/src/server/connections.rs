@@ -2,9 +2,6 @@
 
 use std::convert::Infallible;
 use std::pin::pin;
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use axum::Router;
@@ -18,6 +15,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
 
+use super::activity::Activity;
 use super::{GrpcService, Server, rest};
 
 const LONGEST_HEAD: usize = 16 << 10;
@@ -138,18 +136,19 @@ async fn connection(
         .max_buf_size(4 * LONGEST_HEAD);
     builder.http2().max_concurrent_streams(MOST_STREAMS).max_header_list_size(LONGEST_HEAD as u32);
 
-    // It counts requests, and each that is unanswered holds a reference.
-    let requests = Arc::new(AtomicU64::new(0));
+    let activity = Activity::default();
     let service = hyper::service::service_fn(|request: http::Request<Incoming>| {
-        requests.fetch_add(1, Relaxed);
-        let unanswered = requests.clone();
+        let (unanswered, activity) = (activity.request(), activity.clone());
         let answer = match protocol.clone() {
             Protocol::Rest(mut router) => router.call(request).left_future(),
             Protocol::Grpc(mut grpc) => {
                 grpc.call(request).map_ok(|it| it.map(axum::body::Body::new)).right_future()
             }
         };
-        answer.inspect(move |_: &Result<_, Infallible>| drop(unanswered))
+        answer.map(move |answer: Result<_, Infallible>| {
+            drop(unanswered);
+            answer.map(|it| it.map(|body| activity.watch(body)))
+        })
     });
     let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
     let (mut seen, mut idle_ticks, mut is_closing) = (0, 0, false);
@@ -158,8 +157,8 @@ async fn connection(
             _ = &mut connection => return,
             () = closing.cancelled(), if !is_closing => {}
             () = tokio::time::sleep(patience / 2) => {
-                let count = requests.load(Relaxed);
-                let is_idle = std::mem::replace(&mut seen, count) == count && Arc::strong_count(&requests) == 1;
+                let count = activity.events();
+                let is_idle = std::mem::replace(&mut seen, count) == count && !activity.is_client_waiting();
                 idle_ticks = if is_idle { idle_ticks + 1 } else { 0 };
                 if idle_ticks < 2 {
                     continue;
@@ -167,7 +166,7 @@ async fn connection(
             }
         }
         // One that has never asked has nothing to read.
-        if requests.load(Relaxed) == 0 || idle_ticks > 2 * TIMEOUTS_TO_READ {
+        if activity.events() == 0 || idle_ticks > 2 * TIMEOUTS_TO_READ {
             return;
         } else if !std::mem::replace(&mut is_closing, true) {
             connection.as_mut().graceful_shutdown();

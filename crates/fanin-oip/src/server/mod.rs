@@ -1,6 +1,7 @@
 //! Plans as models, over gRPC and REST.
 
 mod accepted;
+mod activity;
 mod builder;
 mod connections;
 mod gate;

@@ -6,6 +6,8 @@ use rten::ThreadPool;
 
 use super::arena::Arena;
 use super::error::cancelled;
+use crate::decoder::Batch;
+use crate::decoder::operators::Operators;
 
 /// Long enough that handing work to the threads again costs well under 1%.
 const TIME_SLICE: Duration = Duration::from_millis(20);
@@ -19,6 +21,8 @@ pub(super) struct Context<'a> {
     pub(super) is_cancelled: &'a (dyn Fn() -> bool + Sync),
     /// How often the call has run a random operator with a seed, so that a loop gets new numbers in each pass.
     pub(super) seeded_draws: &'a AtomicU64,
+    /// In a call, the model's decoder operators and the sequences that they work on.
+    pub(super) decoder: Option<(&'a Operators, Option<&'a Batch>)>,
 }
 
 impl Context<'_> {

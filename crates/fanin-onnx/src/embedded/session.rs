@@ -18,6 +18,7 @@ use super::scope::Scope;
 use super::value::Value;
 use crate::Model;
 use crate::analysis::Facts;
+use crate::decoder::operators::Operators;
 
 /// What all the models of one device share.
 pub(super) struct Shared {
@@ -40,6 +41,7 @@ impl Shared {
 
 pub(super) struct Session {
     program: Program,
+    decoder: Operators,
     shared: Arc<Shared>,
 }
 
@@ -50,7 +52,8 @@ impl Session {
         shared: Arc<Shared>,
         budget: &MemoryBudget,
     ) -> anyhow::Result<Self> {
-        let proto = model.packed().cloned().map_or_else(|| model.flattened(), Ok)?;
+        let mut proto = model.packed().cloned().map_or_else(|| model.flattened(), Ok)?;
+        let decoder = Operators::take_from(proto.main_mut(), budget)?;
         let inputs: Vec<_> = model.signature().inputs().iter().map(Port::name).collect();
         let (facts, threads, mut needed) = (Facts::of(&proto), &shared.threads, 0);
         let program = loop {
@@ -61,6 +64,7 @@ impl Session {
                     threads,
                     is_cancelled: &|| false,
                     seeded_draws: &0.into(),
+                    decoder: None,
                 },
                 reads_weights: true,
             };
@@ -79,7 +83,7 @@ impl Session {
                 return Err(in_operator(&format_args!("the input {:?}", port.name()), error));
             }
         }
-        Ok(Self { program, shared })
+        Ok(Self { program, decoder, shared })
     }
 
     /// A call that finds the budget short gives up all its memory, waits until it can have what it lacked,
@@ -101,7 +105,8 @@ impl Session {
         let Shared { threads, spares, most_spare_bytes } = &*self.shared;
         let arena = Arena::new(reservation, spares.lock().pop().unwrap_or_default());
         let (is_cancelled, seeded_draws) = (&|| call.is_cancelled(), &0.into());
-        let cx = Context { arena: &arena, threads, is_cancelled, seeded_draws };
+        let decoder = Some((&self.decoder, call.context().ok()));
+        let cx = Context { arena: &arena, threads, is_cancelled, seeded_draws, decoder };
         let input = |index| Ok(Value::Tensor(Array::from_tensor(cx, call.input(index)?)?));
         let inputs =
             || (0..self.program.input_count).map(input).collect::<anyhow::Result<Vec<_>>>();

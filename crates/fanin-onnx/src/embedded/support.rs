@@ -32,6 +32,7 @@ impl Support for Embedded {
                 threads: &threads,
                 is_cancelled: &|| false,
                 seeded_draws: &0.into(),
+                decoder: None,
             },
             reads_weights: false,
         };

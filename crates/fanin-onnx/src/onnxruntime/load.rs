@@ -8,23 +8,17 @@ use prost::Message;
 use super::allocator::Metered;
 use super::library::Library;
 use super::meter::Meter;
-use super::{Ort, operators, precise};
+use super::{Ort, precise};
 use crate::analysis::{Facts, FreshNames, for_each_operator};
 use crate::proto::Operator;
-use crate::{Model, hints, proto, signature};
+use crate::{hints, proto, signature};
 
 pub(super) fn load(
-    model: &Model,
-    options: &Ort,
-    mut builder: SessionBuilder,
+    proto: &proto::Model,
+    builder: SessionBuilder,
     library: &Library,
     budget: &MemoryBudget,
 ) -> anyhow::Result<Metered> {
-    let packed = model.packed().filter(|_| options.provider.is_none());
-    if packed.is_some() {
-        builder = builder.with_operators(operators::domain()?).map_err(plain)?;
-    }
-    let proto = packed.unwrap_or(model.proto());
     match commit(proto.clone(), builder.clone(), library, budget) {
         Err(error) if precise::fails_on_shared_weights(&error) => {
             let mut proto = proto.clone();
@@ -130,6 +124,6 @@ pub(super) fn configure(
 }
 
 /// A builder's error holds the builder, which cannot leave its thread.
-fn plain(cause: ort::Error<SessionBuilder>) -> anyhow::Error {
+pub(super) fn plain(cause: ort::Error<SessionBuilder>) -> anyhow::Error {
     anyhow!("{cause}")
 }

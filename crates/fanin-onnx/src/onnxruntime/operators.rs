@@ -1,5 +1,7 @@
 //! fanin's own operators, for ONNX Runtime on the CPU.
 
+use std::sync::Arc;
+
 use ort::operator::{
     BoxedKernel, ComputeContext, KernelContext, Operator, OperatorDomain, OperatorInput,
     OperatorOutput,
@@ -7,10 +9,15 @@ use ort::operator::{
 use ort::value::TensorElementType::{Float32, Int64};
 use parking_lot::Mutex;
 
+use crate::decoder::operators::{ATTENTION, Input, LINEAR, LOOKUP, NUMBER, Operators};
+use crate::decoder::{Batch, Threads};
 use crate::packed_attention::{Block, DOMAIN, NAME, PackedAttention};
 
-pub(super) fn domain() -> ort::Result<OperatorDomain> {
-    OperatorDomain::new(DOMAIN)?.add(Attention)
+pub(super) fn domain(decoder: &Arc<Decoder>) -> ort::Result<OperatorDomain> {
+    let domain = OperatorDomain::new(DOMAIN)?.add(Attention)?;
+    [LINEAR, LOOKUP, ATTENTION]
+        .into_iter()
+        .try_fold(domain, |domain, name| domain.add(OfDecoder { name, decoder: decoder.clone() }))
 }
 
 struct Attention;
@@ -67,6 +74,88 @@ fn attend(context: &ComputeContext, heads: usize) -> ort::Result<()> {
     })
 }
 
+/// A session's decoder operators, and the batch of the one call that it serves at a time.
+pub(super) struct Decoder {
+    operators: Operators,
+    batch: Mutex<Option<Batch>>,
+}
+
+impl Decoder {
+    pub(super) fn new(operators: Operators) -> Arc<Self> {
+        Arc::new(Self { operators, batch: Mutex::default() })
+    }
+
+    /// Gives the operators `batch` until the result is dropped.
+    pub(super) fn work_on(&self, batch: Option<&Batch>) -> impl Sized {
+        struct Working<'a>(&'a Decoder);
+        impl Drop for Working<'_> {
+            fn drop(&mut self) {
+                self.0.batch.lock().take();
+            }
+        }
+        *self.batch.lock() = batch.cloned();
+        Working(self)
+    }
+
+    fn compute(&self, number: Option<i64>, context: &ComputeContext) -> anyhow::Result<()> {
+        let operator = self.operators.get(number)?;
+        let values = (0..context.num_inputs()?).filter_map(|at| context.input(at).transpose());
+        let values = values.collect::<ort::Result<Vec<_>>>()?;
+        let inputs = values.iter().map(|value| match value.dtype().tensor_type() {
+            Some(Int64) => value.try_extract_tensor().map(|(shape, it)| (shape, Input::Ids(it))),
+            _ => value.try_extract_tensor().map(|(shape, it)| (shape, Input::Floats(it))),
+        });
+        let (shapes, inputs): (Vec<_>, Vec<_>) = inputs.collect::<ort::Result<_>>()?;
+        let rows = shapes.first().and_then(|shape| shape.first()).ok_or_else(|| missing("rows"))?;
+        let out = context.output(0, [*rows as usize, operator.width()])?;
+        let mut out = out.ok_or_else(|| missing("output"))?;
+        operator.compute(
+            &inputs,
+            self.batch.lock().as_ref(),
+            out.try_extract_tensor_mut()?.1,
+            context,
+        )
+    }
+}
+
+struct OfDecoder {
+    name: &'static str,
+    decoder: Arc<Decoder>,
+}
+
+impl Operator for OfDecoder {
+    type Kernel<'a> = BoxedKernel<'a>;
+
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn inputs(&self) -> impl IntoIterator<Item = OperatorInput> {
+        let first = OperatorInput::required(if self.name == LOOKUP { Int64 } else { Float32 });
+        [first, OperatorInput::optional(Float32), OperatorInput::optional(Float32)]
+    }
+
+    fn outputs(&self) -> impl IntoIterator<Item = OperatorOutput> {
+        [OperatorOutput::required(Float32)]
+    }
+
+    fn create_kernel<'a>(&self, node: &KernelContext<'a>) -> ort::Result<BoxedKernel<'a>> {
+        let (decoder, number) = (self.decoder.clone(), node.get::<i64>(NUMBER));
+        Ok(Box::new(move |context: &ComputeContext| {
+            decoder.compute(number, context).map_err(|cause| ort::Error::new(cause.to_string()))
+        }))
+    }
+}
+
+impl Threads for ComputeContext {
+    fn for_each<J: Send>(&self, jobs: Vec<J>, work: impl Fn(J) + Sync) -> anyhow::Result<()> {
+        let jobs: Vec<_> = jobs.into_iter().map(|job| Mutex::new(Some(job))).collect();
+        Ok(self.par_for(jobs.len(), 0, |index| {
+            jobs[index].lock().take().into_iter().for_each(&work)
+        })?)
+    }
+}
+
 fn missing(what: &str) -> ort::Error {
-    ort::Error::new(format!("{NAME} has no {what}"))
+    ort::Error::new(format!("an operator of fanin's has no {what}"))
 }

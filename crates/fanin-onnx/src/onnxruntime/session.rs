@@ -16,10 +16,12 @@ use ort::session::{IoBinding, SessionInputValue, SessionOutputs, SharedSessionIn
 use super::allocator::Metered;
 use super::library::Library;
 use super::meter::Usage;
+use super::operators::{self, Decoder};
 use super::outputs::Outputs;
 use super::stop::Stop;
 use super::{Ort, load, values};
 use crate::Model;
+use crate::decoder::operators::Operators;
 
 /// How the operators that look something up say that an index, such as a token id, is out of range.
 const INDEX_ERRORS: [&str; 6] = [
@@ -42,6 +44,7 @@ const MEMORY_ERRORS: [&str; 5] = [
 
 pub(super) struct Session {
     engine: Metered,
+    decoder: Option<Arc<Decoder>>,
     signature: Signature,
     /// Whether the calling thread must not compute.
     flushes_to_zero: bool,
@@ -65,9 +68,19 @@ impl Session {
         threads: usize,
         budget: &MemoryBudget,
     ) -> anyhow::Result<Self> {
-        let builder = load::configure(options, library, threads)?;
-        let mut weights = budget.hold(model.weight_bytes())?;
-        let engine = load::load(model, options, builder, library, budget)?;
+        let mut builder = load::configure(options, library, threads)?;
+        let packed = model.packed().filter(|_| options.provider.is_none());
+        let (mut proto, mut decoder) = (packed.unwrap_or(model.proto()).clone(), None);
+        if packed.is_some() {
+            let own = Decoder::new(Operators::take_from(proto.main_mut(), budget)?);
+            builder = builder.with_operators(operators::domain(&own)?).map_err(load::plain)?;
+            decoder = Some(own);
+        } else {
+            model.check_standard()?;
+        }
+        let mut weights = budget.hold(proto.main().weight_bytes())?;
+        let engine = load::load(&proto, builder, library, budget)?;
+        drop(proto);
         library.blocks.release();
         // The meter sees the weights that were packed or widened, but not always those used as they are.
         let unseen = if options.provider.is_some() { 0 } else { weights.bytes() };
@@ -78,6 +91,7 @@ impl Session {
         }
         Ok(Self {
             engine,
+            decoder,
             signature: model.signature().clone(),
             flushes_to_zero: options.flushes_to_zero,
             writes_in_place: (!options.flushes_to_zero).into(),
@@ -136,6 +150,7 @@ impl Session {
     ) -> anyhow::Result<Attempt> {
         let (mut session, meter) = (self.engine.session.lock(), self.engine.meter());
         let (session, given) = (&mut *session, reserved.bytes());
+        let _batch = self.decoder.as_ref().map(|decoder| decoder.work_on(call.context().ok()));
         if self.flushes_to_zero {
             let inputs = self.inputs(|index| Ok(values::copy(call.input(index)?)?.into()))?;
             let _released = AwaitRelease::of(session);

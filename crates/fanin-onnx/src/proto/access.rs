@@ -75,6 +75,11 @@ impl Graph {
         own.chain(self.operators.iter().map(Operator::weight_bytes)).fold(0, u64::saturating_add)
     }
 
+    pub(crate) fn drop_unread_weights(&mut self) {
+        let read: HashSet<_> = self.operators.iter().flat_map(Operator::reads).collect();
+        self.weights.retain(|weight| read.contains(&*weight.name));
+    }
+
     fn collect_weights<'a>(&'a mut self, found: &mut Vec<&'a mut Weight>) {
         found.extend(&mut self.weights);
         found.extend(self.sparse_weights.iter_mut().flat_map(SparseWeight::parts_mut));

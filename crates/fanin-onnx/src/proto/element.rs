@@ -10,6 +10,7 @@ pub(crate) const I64: i32 = 7;
 pub(crate) const STRING: i32 = 8;
 pub(crate) const BOOL: i32 = 9;
 pub(crate) const F16: i32 = 10;
+pub(crate) const BF16: i32 = 16;
 pub(crate) const F64: i32 = 11;
 pub(crate) const U4: i32 = 21;
 pub(crate) const I4: i32 = 22;
@@ -29,7 +30,7 @@ const DTYPES: [(i32, DType); 14] = [
     (F64, DType::F64),
     (12, DType::U32),
     (13, DType::U64),
-    (16, DType::BF16),
+    (BF16, DType::BF16),
 ];
 
 pub(crate) fn dtype(element: i32) -> Option<DType> {

@@ -9,6 +9,7 @@ use crate::proto::{Attribute, Graph, Operator, ValueInfo, element};
 use crate::{Model, hints, signature};
 
 pub(super) fn translate(model: &Model) -> anyhow::Result<Typed> {
+    model.check_standard()?;
     let signature = model.signature();
     for port in signature.inputs().iter().chain(signature.outputs()) {
         datum_type(port)?;

@@ -48,11 +48,20 @@ impl Program {
     /// It is loaded with the outer graph, once for each such node, and each call is a
     /// [nested run](Call::run). If any of its nodes goes [in order](Program::in_order), the whole does.
     pub fn graph(graph: &Graph) -> Self {
-        let (label, payload) =
-            (format!("graph {:?}", graph.name()), HostPayload(Box::new(Subgraph(graph.clone()))));
-        let mut program = Self::new(label, payload).with_default_device(host::ASYNC);
-        program.graph = Some(Arc::new(graph.clone()));
+        let program =
+            Self::around(format!("graph {:?}", graph.name()), graph, Subgraph(graph.clone()));
         if graph.has_node_in_order() { program.in_order() } else { program }
+    }
+
+    /// A node whose kernel runs `graph` in its own way, such as in a loop or for several calls at once.
+    ///
+    /// Like an async closure, it needs no device of the executor's. The method [`load`](Device::load) of `loader` makes
+    /// its kernel, and can [load the graph](LoadContext::load_graph). Outlines show `graph` as the node's body.
+    pub fn around(label: impl Into<Arc<str>>, graph: &Graph, loader: impl Device) -> Self {
+        let mut program =
+            Self::new(label, HostPayload(Box::new(loader))).with_default_device(host::ASYNC);
+        program.graph = Some(Arc::new(graph.clone()));
+        program
     }
 }
 

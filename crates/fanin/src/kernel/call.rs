@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use fanin_pool::Pool;
 
@@ -10,7 +11,7 @@ use super::derive::Layered;
 use super::{Allocation, NodeActivity, NodeInfo, Resources, RunHandle};
 use crate::base::{InputList, NodeId, error};
 use crate::limit::{Hold, Resource};
-use crate::observe::{Counter, Probes};
+use crate::observe::{Counter, Probes, Series};
 use crate::trace::{Phase, Span};
 use crate::{DType, Data, Error, MemoryBudget, Result, Tensor, TensorMut, Type};
 
@@ -288,6 +289,18 @@ impl Call {
     /// As [`Call::span`], for a device's own copy, which then does not count as computing.
     pub fn copy_span(&self, name: &str) -> Span {
         self.span_of(Phase::Copy, name)
+    }
+
+    /// Records `value` in a series of the kernel's own, if the executor [measures](crate::ExecutorBuilder::measure).
+    pub fn record(&self, series: &'static Series, value: u64) {
+        if let Some(probe) = &self.params().probe {
+            probe.record_custom(self.claim.node, series, value);
+        }
+    }
+
+    /// As [`Call::record`], for a series of [seconds](Series::seconds).
+    pub fn record_time(&self, series: &'static Series, time: Duration) {
+        self.record(series, time.as_nanos().try_into().unwrap_or(u64::MAX));
     }
 
     /// The name of the node.

@@ -64,13 +64,18 @@ impl Call {
         self.tenant_name().map(|name| &**name)
     }
 
+    /// Its tenant's [weight](crate::TenantLimits::weight), for a kernel that has a queue of its own.
+    pub fn tenant_weight(&self) -> u32 {
+        self.params().share().weight()
+    }
+
     pub(crate) fn tenant_name(&self) -> Option<&Arc<str>> {
         let (tenant, id) = (self.params().tenant.as_ref()?, self.params().share().tenant);
         self.members().iter().all(|it| it.params().share().tenant == id).then_some(&tenant.name)
     }
 
-    /// Whether it has no tenant because it works for several.
-    pub(crate) fn mixes_tenants(&self) -> bool {
+    /// Whether it has no tenant because it works for several. What it computes should then be kept for nobody.
+    pub fn mixes_tenants(&self) -> bool {
         let has_any = |it: &Self| it.params().tenant.is_some() || it.params().mixes_tenants;
         self.tenant_name().is_none() && self.members().iter().any(has_any)
     }

@@ -22,6 +22,10 @@ impl Share {
     pub(crate) fn of(tenant: Option<&Arc<Tenant>>) -> Self {
         tenant.map_or(Self { tenant: 0, stride: ROUND }, |tenant| tenant.share)
     }
+
+    pub(crate) fn weight(self) -> u32 {
+        (ROUND / self.stride).try_into().unwrap_or(u32::MAX)
+    }
 }
 
 /// It exists only while it has runs.

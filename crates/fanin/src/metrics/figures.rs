@@ -1,6 +1,6 @@
 //! Which series each number of a snapshot belongs to.
 
-use super::{Histogram, Metrics};
+use super::{Histogram, Metrics, Reading};
 use crate::observe::Counter;
 use crate::observe::series::*;
 
@@ -27,6 +27,13 @@ impl Metrics {
                 visit(&WAITING, &labels, Figure::Histogram(&node.waiting));
                 visit(&COMPUTING, &labels, Figure::Histogram(&node.computing));
                 visit(&BATCH_SIZE, &labels, Figure::Histogram(&node.batch_size));
+                for (series, reading) in &node.custom {
+                    let figure = match reading {
+                        Reading::Number(number) => Figure::Number(*number),
+                        Reading::Histogram(histogram) => Figure::Histogram(histogram),
+                    };
+                    visit(series, &labels, figure);
+                }
                 for counter in Counter::ALL {
                     if counter.is_always_reported() || node.count(counter) > 0 {
                         visit(counter.series(), &labels, Figure::Number(node.count(counter)));

@@ -8,7 +8,7 @@ mod prometheus;
 
 pub use prometheus::prometheus;
 
-pub use crate::observe::{Histogram, NodeMetrics, PlanMetrics};
+pub use crate::observe::{Histogram, NodeMetrics, PlanMetrics, Reading, Series};
 use crate::queue::Queue;
 use crate::{DeviceStatus, Executor, Gauges};
 

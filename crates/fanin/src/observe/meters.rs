@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::custom::{CustomMeter, Reading};
 use super::facade::Facade;
 use super::histogram::Counts;
 use super::sharded::Sharded;
-use super::{Counter, Histogram, series};
+use super::{Counter, Histogram, Series, series};
 use crate::ErrorKind;
 
 /// All plans whose first graph has one name, for as long as one of them exists.
@@ -63,9 +64,15 @@ pub struct NodeMetrics {
     pub emitted_items: u64,
     /// Items that it was given, if it is a [map](crate::GraphBuilder::map).
     pub mapped_items: u64,
+    pub(crate) custom: Vec<(&'static Series, Reading)>,
 }
 
 impl NodeMetrics {
+    /// What its kernel has [recorded](crate::Call::record) in the series of this name, if anything.
+    pub fn reading(&self, series: &str) -> Option<&Reading> {
+        self.custom.iter().find(|(own, _)| own.name == series).map(|(_, reading)| reading)
+    }
+
     pub(crate) fn count(&self, counter: Counter) -> u64 {
         match counter {
             Counter::Failure => self.failures,
@@ -121,6 +128,7 @@ pub(super) struct NodeMeter {
     computing: Facade,
     batch_size: Facade,
     counters: [OnceLock<Facade>; Counter::ALL.len()],
+    custom: Mutex<Vec<CustomMeter>>,
     /// The names of its plan and of the node.
     labels: [Arc<str>; 2],
 }
@@ -157,7 +165,7 @@ fn outcome_facade(plan: &str, error: Option<ErrorKind>) -> Facade {
     Facade::new(&series::RUNS, &[("plan", plan), ("outcome", &series::outcome(error))])
 }
 
-fn node_facade(series: &series::Series, [plan, node]: &[Arc<str>; 2]) -> Facade {
+fn node_facade(series: &Series, [plan, node]: &[Arc<str>; 2]) -> Facade {
     Facade::new(series, &[("plan", plan), ("node", node)])
 }
 
@@ -238,6 +246,7 @@ impl NodeMeter {
             computing: node_facade(&series::COMPUTING, &labels),
             batch_size: node_facade(&series::BATCH_SIZE, &labels),
             counters: Counter::ALL.map(counter),
+            custom: Mutex::default(),
             labels,
         }
     }
@@ -265,6 +274,15 @@ impl NodeMeter {
         self.counters[counter as usize].get_or_init(facade).record(count as f64);
     }
 
+    pub(super) fn record_custom(&self, series: &'static Series, value: u64) {
+        let mut all = self.custom.lock();
+        match all.iter().position(|meter| meter.series.name == series.name) {
+            Some(index) => &mut all[index],
+            None => all.push_mut(CustomMeter::new(series, node_facade(series, &self.labels))),
+        }
+        .record(value);
+    }
+
     fn read(&self, name: &str) -> NodeMetrics {
         let mut sum = Calls::default();
         for shard in self.calls.all() {
@@ -288,6 +306,7 @@ impl NodeMeter {
             cache_misses: count(Counter::CacheMiss),
             emitted_items: count(Counter::Emitted),
             mapped_items: count(Counter::Mapped),
+            custom: self.custom.lock().iter().map(|it| (it.series, it.read())).collect(),
         }
     }
 }

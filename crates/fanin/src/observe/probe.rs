@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::meters::{Meters, NodeMeter};
 use super::trace::{Event, Phase, Trace};
-use super::{Counter, Registry};
+use super::{Counter, Registry, Series};
 use crate::base::{Clock, NodeId};
 use crate::{ErrorKind, RunId};
 
@@ -201,6 +201,12 @@ impl Probe {
             self.record(Phase::Mark, Some(node), self.clock.now(), |event| {
                 event.name = mark.into()
             });
+        }
+    }
+
+    pub(crate) fn record_custom(&self, node: NodeId, series: &'static Series, value: u64) {
+        if let Some(meter) = self.meter(node) {
+            meter.record_custom(series, value);
         }
     }
 

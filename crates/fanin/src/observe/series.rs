@@ -2,7 +2,7 @@
 
 use crate::ErrorKind;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Counter,
     Gauge,
@@ -10,10 +10,44 @@ pub(crate) enum Kind {
     Sizes,
 }
 
-pub(crate) struct Series {
+/// A metric. A kernel can [record](crate::Call::record) ones of its own, which get the labels of its plan and its node.
+///
+/// ```
+/// use fanin::metrics::Series;
+///
+/// static ROWS: Series = Series::counter("shop_rows_total", "Rows that were read.");
+/// let program = fanin::Program::blocking(|call| {
+///     call.record(&ROWS, 1);
+///     Ok(call.take_input(0)?)
+/// });
+/// ```
+#[derive(Debug)]
+pub struct Series {
     pub(crate) name: &'static str,
     pub(crate) help: &'static str,
     pub(crate) kind: Kind,
+}
+
+impl Series {
+    /// One whose values are added up. `name` and `help` are written as they are, so they must suit Prometheus.
+    pub const fn counter(name: &'static str, help: &'static str) -> Self {
+        Self { name, help, kind: Kind::Counter }
+    }
+
+    /// One that keeps its latest value.
+    pub const fn gauge(name: &'static str, help: &'static str) -> Self {
+        Self { name, help, kind: Kind::Gauge }
+    }
+
+    /// A histogram of [times](crate::Call::record_time).
+    pub const fn seconds(name: &'static str, help: &'static str) -> Self {
+        Self { name, help, kind: Kind::Seconds }
+    }
+
+    /// A histogram of counts, up to about a thousand.
+    pub const fn sizes(name: &'static str, help: &'static str) -> Self {
+        Self { name, help, kind: Kind::Sizes }
+    }
 }
 
 macro_rules! series {

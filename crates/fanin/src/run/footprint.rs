@@ -47,6 +47,8 @@ impl RunState {
         let routes = self.schedule().routes(value).iter();
         let readers = routes.filter(|route| !matches!(route, Route::Order { .. })).count();
         if readers > 0 {
+            // A batch's run counts for its first member, whose share of it is what any such run is likely to need.
+            let bytes = bytes.div_ceil(self.lineage.as_ref().map_or(1, |lineage| lineage.callers));
             // In this order, since the node of a race may end, and untrack a loser's value, at any time.
             self.change_held(|held| held + bytes);
             self.footprint().0.lock().values.insert(value, (bytes, readers));

@@ -35,6 +35,8 @@ pub(super) struct Lineage {
     /// For a batch, the run of its first member.
     pub(super) parent: Arc<RunState>,
     depth: usize,
+    /// How many admitted runs it works for.
+    pub(super) callers: u64,
     /// The sequences that it works for, whose versions of plans it keeps to. A batch may serve several.
     sequences: Vec<Arc<RunState>>,
     /// What the runs around it cannot give up until it has ended.
@@ -117,7 +119,20 @@ impl Parent<'_> {
         request.deadline = request.deadline.into_iter().chain(deadline).min();
         request.id.get_or_insert(parent.params.id);
         let depth = parent.lineage.as_ref().map_or(0, |lineage| lineage.depth) + 1;
-        Box::new(Lineage { parent, depth, sequences, held, waits: Mutex::default(), shared_work })
+        let members = match self {
+            Self::Call(call) | Self::Map { call, .. } => call.members().len() as u64,
+            Self::Sequence(_) => 1,
+        };
+        let callers = parent.lineage.as_ref().map_or(1, |it| it.callers).saturating_mul(members);
+        Box::new(Lineage {
+            parent,
+            depth,
+            callers,
+            sequences,
+            held,
+            waits: Mutex::default(),
+            shared_work,
+        })
     }
 
     pub(super) fn mixes_tenants(&self) -> bool {

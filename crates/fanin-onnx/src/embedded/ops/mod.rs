@@ -8,6 +8,7 @@ mod binary;
 mod cached_attention;
 mod conv;
 mod conv_int;
+mod decoder;
 mod delegate;
 mod delegated;
 mod einsum;
@@ -65,6 +66,7 @@ const FAMILIES: &[Family] = &[
     softmax::build,
     normalize::build,
     attention::build,
+    decoder::build,
     conv::build,
     pool::build,
     quantize::build,

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use fanin_models::{Pretrained, TaskKind};
+use fanin_models::{GenerationOptions, Pretrained, TaskKind};
 
 use super::{InnerModel, Settings, Step};
 
@@ -32,14 +32,11 @@ pub(super) fn step(kind: TaskKind, node: &mut Settings<'_>) -> anyhow::Result<St
     })
 }
 
+fn set<O, T>(options: O, value: Option<T>, option: fn(O, T) -> O) -> O {
+    value.into_iter().fold(options, option)
+}
+
 fn options(model: Pretrained, node: &mut Settings<'_>) -> anyhow::Result<Pretrained> {
-    fn set<T>(
-        model: Pretrained,
-        value: Option<T>,
-        option: fn(Pretrained, T) -> Pretrained,
-    ) -> Pretrained {
-        value.into_iter().fold(model, option)
-    }
     if node.has("prompt") && node.has("prefix") {
         return Err(node.error_at("prefix", "give either a `prompt` or a `prefix`"));
     }
@@ -56,7 +53,24 @@ fn options(model: Pretrained, node: &mut Settings<'_>) -> anyhow::Result<Pretrai
     let model = set(model, node.get::<Vec<String>>("labels")?, Pretrained::labels);
     let model = set(model, node.count("top_k")?, Pretrained::top_k);
     let model = set(model, word(node, "aggregation")?, Pretrained::aggregation);
-    Ok(set(model, node.get("max_pixels")?, Pretrained::max_pixels))
+    let model = set(model, node.get("max_pixels")?, Pretrained::max_pixels);
+    let model = set(model, node.get("chat")?, Pretrained::chat);
+    let model = set(model, node.size("cache_bytes")?, Pretrained::cache_bytes);
+    Ok(model.generation(generation(node)?))
+}
+
+fn generation(node: &mut Settings<'_>) -> anyhow::Result<GenerationOptions> {
+    let all =
+        set(GenerationOptions::new(), node.count("max_tokens")?, GenerationOptions::max_tokens);
+    let all = set(all, node.get("temperature")?, GenerationOptions::temperature);
+    let all = set(all, node.get("top_p")?, GenerationOptions::top_p);
+    let all = set(all, node.get("repetition_penalty")?, GenerationOptions::repetition_penalty);
+    let all = set(all, node.get("presence_penalty")?, GenerationOptions::presence_penalty);
+    let all = set(all, node.get("frequency_penalty")?, GenerationOptions::frequency_penalty);
+    let all = set(all, node.get("seed")?, GenerationOptions::seed);
+    let all = set(all, node.get("thinking")?, GenerationOptions::thinking);
+    let all = set(all, node.get::<Vec<String>>("stop")?, GenerationOptions::stop);
+    Ok(set(all, node.get::<String>("json_schema")?, GenerationOptions::json_schema))
 }
 
 fn word<T: FromStr<Err = anyhow::Error>>(

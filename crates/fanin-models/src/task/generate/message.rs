@@ -1,0 +1,70 @@
+//! What a text is generated from.
+
+use std::fmt;
+
+/// One turn of a conversation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Message {
+    /// Who says it.
+    pub role: Role,
+    /// What is said. It stays text, even where it spells one of the model's special tokens.
+    pub content: String,
+}
+
+/// Who says a [`Message`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Role {
+    /// `system`: the application, which gives instructions.
+    System,
+    /// `user`
+    User,
+    /// `assistant`: the model.
+    Assistant,
+}
+
+impl Message {
+    /// Instructions for the whole conversation.
+    pub fn system(content: impl Into<String>) -> Self {
+        Self { role: Role::System, content: content.into() }
+    }
+
+    /// What the user says. A string converts into one.
+    pub fn user(content: impl Into<String>) -> Self {
+        Self { role: Role::User, content: content.into() }
+    }
+
+    /// What the model has said earlier.
+    pub fn assistant(content: impl Into<String>) -> Self {
+        Self { role: Role::Assistant, content: content.into() }
+    }
+}
+
+impl From<&str> for Message {
+    fn from(content: &str) -> Self {
+        Self::user(content)
+    }
+}
+
+impl From<String> for Message {
+    fn from(content: String) -> Self {
+        Self::user(content)
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::System => "system",
+            Self::User => "user",
+            Self::Assistant => "assistant",
+        })
+    }
+}
+
+pub(crate) enum Prompt {
+    Chat(Vec<Message>),
+    Text(String),
+    Ids(Vec<u32>),
+}
