@@ -32,6 +32,9 @@ mod manual {
     #[doc = include_str!("../../docs/tasks.md")]
     struct Tasks;
 
+    #[doc = include_str!("../../docs/generation.md")]
+    struct Generation;
+
     #[doc = include_str!("../../docs/api.md")]
     struct Api;
 

@@ -9,10 +9,12 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
 import cohere
 import numpy as np
 import openai
+import pydantic
 from huggingface_hub import InferenceClient
 
 REFERENCE_FILE = Path(__file__).parent.parent / "data" / "task-references.json"
@@ -23,6 +25,7 @@ VECTORS = np.array(REFERENCES["embed"]["vectors"][EMBEDDER])
 RERANK, CLASSIFY, ENTITIES = (
     REFERENCES[task] for task in ("rerank", "classify", "entities")
 )
+GENERATOR, CHATS = next(iter(REFERENCES["generate"].items()))
 TOKEN = "sesame"
 
 
@@ -58,6 +61,31 @@ def check_openai(url: str) -> None:
     )
     stranger = client.with_options(api_key="wrong").embeddings.create
     fails_with(openai.AuthenticationError, stranger, model=EMBEDDER, input="a")
+
+
+class Animal(pydantic.BaseModel):
+    kind: Literal["cat", "dog"]
+    legs: int = pydantic.Field(ge=0, le=8)
+
+
+def check_generation(url: str) -> None:
+    client = openai.OpenAI(base_url=f"{url}/v1", api_key=TOKEN)
+    chat = client.chat.completions
+    question = {"model": GENERATOR, "messages": CHATS[0]["messages"], "max_tokens": 24}
+    reply = chat.create(**question, temperature=0)
+    assert reply.choices[0].message.content == CHATS[0]["text"]
+    assert reply.usage.prompt_tokens == CHATS[0]["prompt_tokens"]
+    with chat.stream(**question, stop=["Amazon R"]) as stream:
+        streamed = stream.get_final_completion().choices[0]
+    assert streamed.message.content == CHATS[0]["text"].split("Amazon R")[0]
+    assert streamed.finish_reason == "stop"
+    assert isinstance(chat.parse(**question, response_format=Animal).choices[0].message.parsed, Animal)
+
+    pieces = client.completions.create(model=GENERATOR, prompt="1, 2, 3,", max_tokens=6, stream=True)
+    assert "".join(it.choices[0].text for it in pieces) == " 4, 5,"
+    too_long = {**question, "messages": [{"role": "user", "content": "word " * 9000}]}
+    assert "8192" in fails_with(openai.BadRequestError, chat.create, **too_long, stream=True)
+    assert "logprobs" in fails_with(openai.BadRequestError, chat.create, **question, logprobs=True)
 
 
 def check_cohere(url: str) -> None:
@@ -109,7 +137,7 @@ def check_hugging_face(url: str) -> None:
     assert words == ["Lake Geneva", "Nestlé"]
 
 
-models = [EMBEDDER, RERANK["model"], CLASSIFY["model"], ENTITIES["model"]]
+models = [EMBEDDER, RERANK["model"], CLASSIFY["model"], ENTITIES["model"], GENERATOR]
 command = [sys.argv[1], "serve", "--http", "0", *(f"hf:{model}" for model in models)]
 server = subprocess.Popen(
     command, stderr=subprocess.PIPE, env={**os.environ, "FANIN_TOKEN": TOKEN}
@@ -117,7 +145,7 @@ server = subprocess.Popen(
 try:
     line = server.stderr.readline().decode()
     assert "serving" in line, line
-    for check in (check_openai, check_cohere, check_hugging_face):
+    for check in (check_openai, check_generation, check_cohere, check_hugging_face):
         check(line.split()[-1])
     server.send_signal(signal.SIGTERM)
     assert server.wait(60) == 0

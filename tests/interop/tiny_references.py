@@ -45,6 +45,29 @@ PROCESSORS = [
         "image_std": 0.25,
     },
 ]
+DECODER_PROMPT = (
+    "The miller's daughter counted seventy sacks of flour, and then she counted again."
+)
+LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4}
+TRAINED = {"factor": 4.0, "original_max_position_embeddings": 64}
+TUNED = {"beta_fast": 4, "mscale": 2, "mscale_all_dim": 1, "truncate": False}
+DECODERS: list[tuple[str, dict[str, Any]]] = [
+    ("Llama", {}),
+    ("Llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}),
+    ("Llama", {"rope_scaling": {"type": "linear", "factor": 2.0}}),
+    ("Llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}),
+    ("Llama", {"rope_scaling": {"rope_type": "llama3", **TRAINED, **LLAMA3}}),
+    ("Qwen2", {"tie_word_embeddings": True, "rope_theta": 500.0}),
+    ("Qwen2", {"rope_scaling": {"type": "yarn", **TRAINED}}),
+    ("Qwen3", {}),
+    (
+        "Qwen3",
+        {
+            "attention_bias": True,
+            "rope_scaling": {"rope_type": "yarn", **TRAINED, **TUNED},
+        },
+    ),
+]
 
 
 def tiny_model(family: str, head: str) -> Any:
@@ -60,7 +83,10 @@ def tiny_model(family: str, head: str) -> Any:
         **sizes,
         **{inner: 12},
     )
-    model = getattr(transformers, family + head)(config).eval()
+    return with_weights(getattr(transformers, family + head)(config))
+
+
+def with_weights(model: Any) -> Any:
     for name, weight in model.named_parameters():
         seed = 0
         for byte in name.encode():
@@ -70,7 +96,7 @@ def tiny_model(family: str, head: str) -> Any:
         weight.copy_(
             centre + (seed + 37 * index + 11 * index * index) % 101 / 100 - 0.5
         )
-    return model
+    return model.eval()
 
 
 def rounded(numbers: Any) -> Any:
@@ -112,6 +138,33 @@ def entities(tokenizer: Any) -> dict[str, Any]:
     return {"text": text, **spans}
 
 
+def decoder(family: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """For the model that `fanin_models::test::TinyDecoder` writes."""
+    config = getattr(transformers, f"{family}Config")(
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=8,
+        vocab_size=260,
+        max_position_embeddings=256,
+        **json.loads(json.dumps(settings)),
+    )
+    model = with_weights(getattr(transformers, f"{family}ForCausalLM")(config))
+    ids, logits = list(DECODER_PROMPT.encode()), []
+    for _ in range(20):
+        logits.append(model(torch.tensor([ids])).logits[0, -1])
+        ids.append(int(logits[-1].argmax()))
+    first = rounded(logits[0][:12])
+    return {
+        "family": family,
+        "settings": settings,
+        "logits": first,
+        "greedy": ids[-20:],
+    }
+
+
 def images() -> list[dict[str, Any]]:
     rows, columns, channels = np.indices((9, 13, 3))
     pixels = (rows * 29 + columns * columns * 7 + channels * 83) % 256
@@ -144,5 +197,9 @@ references = {
     },
     "entities": entities(bert),
     "images": images(),
+    "decoders": {
+        "prompt": DECODER_PROMPT,
+        "cases": [decoder(*case) for case in DECODERS],
+    },
 }
 (FOLDER / "references.json").write_text(json.dumps(references) + "\n")

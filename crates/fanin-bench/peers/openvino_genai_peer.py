@@ -27,7 +27,9 @@ def main() -> None:
     config.max_new_tokens = new_tokens
     config.ignore_eos = True
     for line in sys.stdin:
-        prompts = [openvino.Tensor(np.array([ids], dtype=np.int64)) for ids in json.loads(line)]
+        prompts = [
+            openvino.Tensor(np.array([ids], dtype=np.int64)) for ids in json.loads(line)
+        ]
         start = time.perf_counter_ns()
         results = pipeline.generate(prompts, [config] * len(prompts))
         elapsed = time.perf_counter_ns() - start

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::process::{Command, Stdio};
 
-use fanin_models::test::TinyModel;
+use fanin_models::test::{TinyDecoder, TinyModel};
 
 use crate::support::{FANIN, Folder};
 
@@ -107,4 +107,26 @@ fn serve_names_its_targets_and_gives_each_the_options_that_it_takes() {
         (reply["model"].as_str(), reply["data"][0]["embedding"].as_array().unwrap().len()),
         (Some("small"), 2)
     );
+}
+
+#[test]
+fn a_generator_prints_its_text_by_name_and_gives_it_in_a_pipeline() {
+    let folder = Folder::new();
+    TinyDecoder::new("Qwen3").write(folder.path("writer")).unwrap();
+    fs::write(folder.path("schema.json"), "\u{feff}{\"const\": [1, \"é\"]}").unwrap();
+    let (code, text, notes) = folder.fanin("run writer --text prompt=hi --json-schema schema.json");
+    assert_eq!((code, &*text, &*notes), (0, "[1, \"é\"]\n", ""));
+    let (_, text, notes) =
+        folder.fanin("run writer --text prompt=hi --json-schema schema.json --max-tokens 2");
+    assert!(text == "[1\n" && notes.contains("cut off"), "{text} {notes}");
+
+    let pipeline = r#"
+        format = 2
+        inputs.question = { type = "bytes", shape = [1] }
+        outputs = { answer = "write.text" }
+        nodes.write = { step = "generate", model = "writer", inputs = ["question"], json_schema = '{"const": 42}' }
+    "#;
+    fs::write(folder.path("write.toml"), pipeline).unwrap();
+    let (_, json, error) = folder.fanin("run write.toml --text question=why --json");
+    assert!(json.contains(r#""answer":["42"]"#), "{json} {error}");
 }

@@ -34,6 +34,8 @@ use fanin::{Error, ErrorKind};
 use file::TokenizerFile;
 #[cfg(feature = "tasks")]
 pub(crate) use prompt::TokenBytes;
+#[cfg(feature = "test-util")]
+pub(crate) use prompt::byte_alphabet;
 use reader::Reader;
 pub use tokens::Tokens;
 

@@ -101,7 +101,7 @@ impl Tokenizer {
 
 /// The byte that each character of a byte-level vocabulary stands for. Printable bytes stand for themselves, and the
 /// others are numbered in order from U+0100.
-fn byte_alphabet() -> HashMap<char, u8> {
+pub(crate) fn byte_alphabet() -> HashMap<char, u8> {
     let alphabet = ByteLevel::alphabet();
     let (printable, others): (Vec<_>, Vec<_>) =
         (0..=u8::MAX).partition(|&byte| alphabet.contains(&byte.into()));

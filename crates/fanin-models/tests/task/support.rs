@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use fanin::{Device, Executor};
-use fanin_models::test::TinyModel;
+use fanin_models::test::{TinyDecoder, TinyModel};
 use fanin_models::{Embedder, Pretrained};
 use fanin_onnx::Embedded;
 use serde::de::DeserializeOwned;
@@ -39,6 +39,12 @@ impl Repository {
     }
 
     pub fn of(model: TinyModel) -> Self {
+        let repository = Self::empty();
+        model.write(&repository.path).unwrap();
+        repository
+    }
+
+    pub fn of_decoder(model: TinyDecoder) -> Self {
         let repository = Self::empty();
         model.write(&repository.path).unwrap();
         repository

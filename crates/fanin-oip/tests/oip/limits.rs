@@ -133,3 +133,23 @@ async fn an_answer_is_encoded_only_if_the_budget_has_room_for_that() {
     drop(weights);
     assert_eq!((ask().await, budget.used()), (200, 0));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_is_not_idle_while_its_response_is_being_made() {
+    let slow = stream::iter(["first", "last"]).then(async |text| {
+        tokio::time::sleep(Duration::from_secs(1000)).await;
+        Ok::<_, Infallible>(text)
+    });
+    let slow = std::sync::Arc::new(std::sync::Mutex::new(Some(Body::from_stream(slow))));
+    let route = axum::routing::get(async move || slow.lock().unwrap().take().unwrap());
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut client = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    std::io::Write::write_all(&mut client, b"GET /slow HTTP/1.1\r\nHost: test\r\n\r\n").unwrap();
+
+    let listeners = fanin_oip::Listeners::new().http(listener);
+    let listeners = listeners.routes(axum::Router::new().route("/slow", route));
+    let server = Server::builder().build().unwrap();
+    server.serve(listeners, tokio::time::sleep(Duration::from_secs(3000))).await;
+    let response = std::io::read_to_string(client).unwrap();
+    assert!(response.contains("first") && response.contains("last"), "{response}");
+}

@@ -6,8 +6,10 @@
 use anyhow::{Context, ensure};
 use bytemuck::cast_slice;
 use parking_lot::RwLock;
-use rten_simd::{Isa, SimdOp};
-use rten_vecmath::Softmax;
+use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::{Isa, SimdOp, SimdUnaryOp};
+use rten_vecmath::Exp;
+use smallvec::{SmallVec, smallvec};
 
 use super::panel::{self, COLUMNS, F32Rows, Rows};
 use super::{Batch, PAGE_TOKENS, Threads, column_strips};
@@ -130,9 +132,11 @@ impl Attention {
             page.clear();
             page.resize(key_heads * shape.head_len(), 0.0);
         }
+        let mut key: SmallVec<[f32; 128]> = smallvec![0.0; head_width];
         for (head, page) in page.chunks_exact_mut(shape.head_len()).enumerate() {
             let (keys, values) = page.split_at_mut(head_width * PAGE_TOKENS);
-            self.rotate(inputs, row, heads + head, |at, x| keys[at * PAGE_TOKENS + slot] = x);
+            self.rotate(inputs, row, heads + head, &mut key);
+            keys.chunks_exact_mut(PAGE_TOKENS).zip(&key).for_each(|(row, &x)| row[slot] = x);
             let given = self.head(inputs, row, heads + key_heads + head).chunks(COLUMNS);
             for (panel, given) in values.chunks_mut(PAGE_TOKENS * COLUMNS).zip(given) {
                 panel[slot * COLUMNS..][..given.len()].copy_from_slice(given);
@@ -146,29 +150,43 @@ impl Attention {
         &inputs.projections[row * self.shape.projections() + head * len..][..len]
     }
 
-    /// Gives `write` each element of a query or a key, normalised if the model does that, and turned for its position.
+    /// Writes a query or a key, normalised if the model does that, and turned for its position.
     #[inline(always)]
-    fn rotate(
-        &self,
-        inputs: Inputs<'_>,
-        row: usize,
-        head: usize,
-        mut write: impl FnMut(usize, f32),
-    ) {
-        let (x, len) = (self.head(inputs, row, head), self.shape.head_width);
-        let norm = inputs.norms.map(|norms| {
-            let mean_square = x.iter().map(|x| x * x).sum::<f32>() / len as f32;
+    fn rotate(&self, inputs: Inputs<'_>, row: usize, head: usize, out: &mut [f32]) {
+        let len = self.shape.head_width;
+        out.copy_from_slice(self.head(inputs, row, head));
+        if let Some(norms) = inputs.norms {
+            let mean_square = out.iter().map(|x| x * x).sum::<f32>() / len as f32;
+            let scale = (mean_square + self.epsilon).sqrt().recip();
             let weights = if head < self.shape.heads { &norms[..len] } else { &norms[len..] };
-            (weights, (mean_square + self.epsilon).sqrt().recip())
-        });
-        let get = |at: usize| norm.map_or(x[at], |(weights, scale)| weights[at] * (x[at] * scale));
+            out.iter_mut().zip(weights).for_each(|(x, weight)| *x = weight * (*x * scale));
+        }
         let (cosines, sines) = inputs.rotations[row * len..][..len].split_at(len / 2);
-        for (at, (cos, sin)) in cosines.iter().zip(sines).enumerate() {
-            let (a, b) = (get(at), get(len / 2 + at));
-            write(at, a * cos - b * sin);
-            write(len / 2 + at, b * cos + a * sin);
+        let (first, second) = out.split_at_mut(len / 2);
+        for ((a, b), (cos, sin)) in first.iter_mut().zip(second).zip(cosines.iter().zip(sines)) {
+            (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
         }
     }
+}
+
+/// Turns scores into weights, as a softmax of their products with `scale` would before it divides. Returns their sum.
+#[inline(always)]
+fn weigh<I: Isa>(isa: I, scores: &mut [f32], scale: f32) -> f32 {
+    let ops = isa.f32();
+    let (mut most, mut sum) = (ops.splat(f32::MIN), ops.zero());
+    for vector in scores.chunks_exact(ops.len()) {
+        most = ops.max(most, ops.load(vector));
+    }
+    let most = ops.fold_splat(most, f32::MIN, f32::max);
+    // Weights below this count for nothing, and arithmetic on the smallest numbers is slow.
+    let floor = ops.splat(-60.0);
+    for vector in scores.chunks_exact_mut(ops.len()) {
+        let exponent = ops.mul(ops.sub(ops.load(vector), most), ops.splat(scale));
+        let weight = ops.select(ops.zero(), Exp::apply(isa, exponent), ops.lt(exponent, floor));
+        sum = ops.add(sum, weight);
+        ops.store(weight, vector);
+    }
+    ops.sum(sum)
 }
 
 /// The queries of some neighbouring tokens that share one head of keys.
@@ -196,7 +214,7 @@ impl SimdOp for Block<'_, '_> {
         let mut queries = vec![0.0; count * width];
         for (index, query) in queries.chunks_mut(width).enumerate() {
             let (row, head) = (row + index / group, head * group + index % group);
-            attention.rotate(inputs, row, head, |at, x| query[at] = x * scale);
+            attention.rotate(inputs, row, head, query);
         }
         // Recursive, as a waiting writer would otherwise block a thread that holds what that writer needs next.
         let guards: Vec<_> = layers[..pages].iter().map(|layer| layer.read_recursive()).collect();
@@ -214,10 +232,10 @@ impl SimdOp for Block<'_, '_> {
                 scores.as_chunks_mut().0[page] = std::mem::take(sums);
             }
         }
+        let mut totals = Vec::with_capacity(count);
         for (index, scores) in scores.chunks_exact_mut(stride).enumerate() {
-            let (earlier, later) = scores.split_at_mut(position + index / group + 1);
-            Softmax::new_mut(earlier).eval(isa);
-            later.fill(0.0);
+            scores[position + index / group + 1..].fill(f32::NEG_INFINITY);
+            totals.push(weigh(isa, scores, scale));
         }
 
         let mut sums = vec![[0.0; COLUMNS]; width.div_ceil(COLUMNS) * count];
@@ -231,7 +249,7 @@ impl SimdOp for Block<'_, '_> {
         }
         for (index, out) in out.iter_mut().flat_map(|token| token.chunks_mut(width)).enumerate() {
             for (out, sums) in out.chunks_mut(COLUMNS).zip(sums[index..].iter().step_by(count)) {
-                out.copy_from_slice(&sums[..out.len()]);
+                out.iter_mut().zip(sums).for_each(|(y, sum)| *y = sum / totals[index]);
             }
         }
     }

@@ -7,6 +7,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use fanin::{MemoryBudget, MemoryReservation, bf16, f16};
 use memmap2::MmapMut;
 use rten_simd::{Isa, SimdOp};
+use smallvec::{SmallVec, smallvec};
 
 use super::panel::{self, Bf16Rows, COLUMNS, F32Rows, INT8_GAIN, Int8Rows, RowPair, Rows};
 use super::{Threads, column_strips};
@@ -135,8 +136,11 @@ fn quantize(weights: &mut [f32]) -> f32 {
 fn pack<P: RowPair>(columns: &[f32], panel: &mut [P]) {
     let len = columns.len() / COLUMNS;
     for (pair, row) in panel.iter_mut().zip((0..).step_by(2)) {
-        *pair =
-            P::pack([row, row + 1].map(|row| std::array::from_fn(|at| columns[at * len + row])));
+        let mut rows = [[0.0; COLUMNS]; 2];
+        for (at, column) in columns.chunks_exact(len).enumerate().take(COLUMNS) {
+            (rows[0][at], rows[1][at]) = (column[row], column[row + 1]);
+        }
+        *pair = P::pack(rows);
     }
 }
 
@@ -196,7 +200,7 @@ impl SimdOp for Strip<'_, '_> {
     fn eval<I: Isa>(self, isa: I) {
         let Self { matrix, x, first, out } = self;
         let rows = Rows { all: x, stride: matrix.inputs };
-        let mut sums = vec![[0.0; COLUMNS]; out.len()];
+        let mut sums: SmallVec<[_; 2]> = smallvec![[0.0; COLUMNS]; out.len()];
         for (index, column) in (first..).zip((0..out[0].len()).step_by(COLUMNS)) {
             with_rows!(matrix.format, P => {
                 let panel = matrix.panel::<P>(index);

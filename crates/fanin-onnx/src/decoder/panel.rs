@@ -13,6 +13,8 @@ const HALF: usize = COLUMNS / 2;
 /// The most rows whose sums fit the registers.
 const ROWS: usize = 6;
 const CACHE_LINE: usize = 64;
+/// A core gets more from memory if it reads in several places at once.
+const STREAMS: usize = 4;
 
 /// Two neighbouring rows of a panel, in one of the types that weights are kept in.
 pub(super) trait RowPair: Pod {
@@ -20,8 +22,14 @@ pub(super) trait RowPair: Pod {
 
     fn get(&self, row: usize, column: usize) -> f32;
 
-    /// A vector of a row's elements from `column` on, and one from the same place in the row's right half.
-    fn load<I: Isa>(&self, isa: I, row: usize, column: usize) -> [I::F32; 2];
+    /// Two vectors of a row's elements. Those for each multiple of their length below [`HALF`] make up the row.
+    fn load<I: Isa>(&self, isa: I, row: usize, at: usize) -> [I::F32; 2];
+
+    /// The columns at which those two vectors start.
+    #[inline(always)]
+    fn columns(at: usize, _lanes: usize) -> [usize; 2] {
+        [at, HALF + at]
+    }
 }
 
 pub(super) type F32Rows = [[f32; COLUMNS]; 2];
@@ -36,8 +44,13 @@ impl RowPair for F32Rows {
     }
 
     #[inline(always)]
-    fn load<I: Isa>(&self, isa: I, row: usize, column: usize) -> [I::F32; 2] {
-        [isa.f32().load(&self[row][column..]), isa.f32().load(&self[row][HALF + column..])]
+    fn load<I: Isa>(&self, isa: I, row: usize, at: usize) -> [I::F32; 2] {
+        isa.f32().load_many(&self[row][2 * at..])
+    }
+
+    #[inline(always)]
+    fn columns(at: usize, lanes: usize) -> [usize; 2] {
+        [2 * at, 2 * at + lanes]
     }
 }
 
@@ -134,6 +147,7 @@ pub(super) fn multiply<I: Isa, P: RowPair>(
 }
 
 /// Spreads the fetching of the next panel evenly over all passes through this one.
+#[derive(Clone, Copy)]
 struct Prefetch {
     next: *const f32,
     /// In bytes, for each pair of rows.
@@ -156,15 +170,16 @@ fn add_tile<I: Isa, P: RowPair, const HEIGHT: usize, const WIDTH: usize>(
     for row in 0..HEIGHT {
         factors[row] = &rows.all[row * rows.stride..].as_chunks::<2>().0[..panel.len()];
         for (at, sum) in sums[row].as_flattened_mut().iter_mut().enumerate() {
-            *sum = ops.load(&tile[row][column + at / 2 * lanes + at % 2 * HALF..]);
+            *sum = ops.load(&tile[row][P::columns(column + at / 2 * lanes, lanes)[at % 2]..]);
         }
     }
-    let Prefetch { mut next, step } = *ahead;
+    let (Prefetch { next, step }, stream) = (*ahead, size_of_val(panel) / STREAMS);
     for (index, pair) in panel.iter().enumerate() {
+        let wanted = next.wrapping_byte_add(index % STREAMS * stream + index / STREAMS * step);
         for line in 0..(size_of::<P>() * WIDTH * lanes / HALF).div_ceil(CACHE_LINE) {
-            ops.prefetch(next.wrapping_byte_add(line * CACHE_LINE));
+            ops.prefetch(wanted.wrapping_byte_add(line * CACHE_LINE));
         }
-        next = next.wrapping_byte_add(step);
+
         for half in 0..2 {
             for at in 0..WIDTH {
                 let [left, right] = pair.load(isa, half, column + at * lanes);
@@ -175,10 +190,10 @@ fn add_tile<I: Isa, P: RowPair, const HEIGHT: usize, const WIDTH: usize>(
             }
         }
     }
-    ahead.next = next;
+    ahead.next = next.wrapping_byte_add(panel.len() / STREAMS * step);
     for row in 0..HEIGHT {
         for (at, &sum) in sums[row].as_flattened().iter().enumerate() {
-            ops.store(sum, &mut tile[row][column + at / 2 * lanes + at % 2 * HALF..]);
+            ops.store(sum, &mut tile[row][P::columns(column + at / 2 * lanes, lanes)[at % 2]..]);
         }
     }
 }

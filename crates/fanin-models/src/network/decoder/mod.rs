@@ -94,14 +94,18 @@ impl Writer<'_> {
         let x = model
             .op("Add", [self.dense(attended, heads_width, &output, config.has_output_bias)?, x]);
 
-        let dense = |part, x, inputs, outputs| {
-            self.dense(x, inputs, &[(name(part), outputs)], config.has_feed_forward_bias)
-        };
         let normal = self.normalize(&name("post_attention_layernorm"), x)?;
-        let gate =
-            config.activation.apply(model, dense("mlp.gate_proj", normal, width, inner_width)?);
-        let inner = model.op("Mul", [gate, dense("mlp.up_proj", normal, width, inner_width)?]);
-        Ok(model.op("Add", [dense("mlp.down_proj", inner, inner_width, width)?, x]))
+        let layers = ["mlp.gate_proj", "mlp.up_proj"].map(|part| (name(part), inner_width));
+        let both = self.dense(normal, width, &layers, config.has_feed_forward_bias)?;
+        let [gate, up] = [0, inner_width as i64].map(|start| {
+            let [start, end, axis] =
+                [start, start + inner_width as i64, 1].map(|it| model.constant([it]));
+            model.op("Slice", [both, start, end, axis])
+        });
+        let inner = model.op("Mul", [config.activation.apply(model, gate), up]);
+        let down = [(name("mlp.down_proj"), width)];
+        Ok(model
+            .op("Add", [self.dense(inner, inner_width, &down, config.has_feed_forward_bias)?, x]))
     }
 
     /// The outputs of several layers side by side. Each has its name and its number of outputs.

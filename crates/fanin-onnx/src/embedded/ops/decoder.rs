@@ -36,7 +36,8 @@ pub(super) fn build(_: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel>> 
 
 impl Threads for Context<'_> {
     fn for_each<J: Send>(&self, jobs: Vec<J>, work: impl Fn(J) + Sync) -> anyhow::Result<()> {
-        jobs.into_par_iter().for_each(&work);
+        // Otherwise a thread could be left to wait for a quarter of the jobs.
+        jobs.into_par_iter().with_max_len(1).for_each(&work);
         Ok(())
     }
 }

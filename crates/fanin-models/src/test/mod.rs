@@ -1,11 +1,15 @@
 //! Writes tiny repositories, so that tests need no downloads.
 
+mod decoder;
+
 use std::path::{Path, PathBuf};
 
 use fanin::{DType, bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Value, json};
+
+pub use self::decoder::TinyDecoder;
 
 const WIDTH: usize = 8;
 const INNER_WIDTH: usize = 12;
