@@ -30,10 +30,15 @@ impl Exchange {
     /// Its body, whatever its `Content-Type` says.
     pub(crate) async fn json<T: DeserializeOwned + Send + 'static>(&self) -> Result<T, Refusal> {
         let parse = |body: &[u8]| {
-            serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body))
+            let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+            // This names the field that is wrong.
+            axum::Json::from_bytes(body).map(|axum::Json(parsed)| parsed)
         };
         let parsed = self.request.decode(parse).await;
-        parsed.map_err(|cause| invalid(format_args!("cannot read the request's JSON: {cause}")))
+        parsed.map_err(|cause| {
+            let cause = std::error::Error::source(&cause).unwrap_or(&cause);
+            invalid(format_args!("cannot read the request's JSON: {cause}"))
+        })
     }
 
     pub(crate) fn find(

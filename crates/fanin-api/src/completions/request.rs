@@ -98,7 +98,15 @@ struct ChatMessage {
     #[schema(value_type = Value)]
     content: Raw,
     #[schema(ignore, value_type = Object)]
-    tool_calls: Option<Vec<IgnoredAny>>,
+    tool_calls: Raw,
+    #[schema(ignore, value_type = Object)]
+    audio: Raw,
+    #[schema(ignore, value_type = Object)]
+    function_call: Raw,
+    #[schema(ignore, value_type = Object)]
+    name: Raw,
+    #[schema(ignore, value_type = Object)]
+    prefix: Raw,
 }
 
 #[derive(Deserialize)]
@@ -195,7 +203,7 @@ impl CompletionRequest {
     }
 
     fn check_supported(&self) -> Result<(), Refusal> {
-        let parameters: [(_, _, &[_]); _] = [
+        check_neutral([
             ("best_of", &self.best_of, &["1"]),
             ("echo", &self.echo, &["false"]),
             ("logit_bias", &self.logit_bias, &["{}"]),
@@ -205,16 +213,7 @@ impl CompletionRequest {
             ("tool_choice", &self.tool_choice, &[r#""none""#, r#""auto""#]),
             ("tools", &self.tools, &["[]"]),
             ("top_logprobs", &self.top_logprobs, &["0"]),
-        ];
-        let asks = |(_, value, neutral): &(_, &Raw, &[&str])| {
-            value.as_ref().is_some_and(|it| !neutral.contains(&it.get()))
-        };
-        match parameters.into_iter().find(asks) {
-            Some((name, ..)) => {
-                Err(invalid(format_args!("the parameter `{name}` is not supported")))
-            }
-            None => Ok(()),
-        }
+        ])
     }
 
     fn options(&mut self, route: Route) -> Result<GenerationOptions, Refusal> {
@@ -248,6 +247,17 @@ impl CompletionRequest {
     }
 }
 
+/// Each parameter has its name, its value, and the values that ask for nothing.
+fn check_neutral<const N: usize>(parameters: [(&str, &Raw, &[&str]); N]) -> Result<(), Refusal> {
+    for (name, value, neutral) in parameters {
+        let compact = value.as_ref().map(|it| it.get().replace(char::is_whitespace, ""));
+        if compact.is_some_and(|it| !neutral.contains(&&*it)) {
+            return Err(invalid(format_args!("the parameter `{name}` is not supported")));
+        }
+    }
+    Ok(())
+}
+
 impl ResponseFormat {
     fn schema(&self) -> Result<Option<&str>, Refusal> {
         match (&*self.r#type, self.json_schema.as_ref().and_then(|it| it.schema.as_ref())) {
@@ -264,10 +274,14 @@ impl ResponseFormat {
 
 impl ChatMessage {
     fn read(self) -> Result<Message, Refusal> {
+        check_neutral([
+            ("audio", &self.audio, &[]),
+            ("function_call", &self.function_call, &[]),
+            ("name", &self.name, &[]),
+            ("prefix", &self.prefix, &["false"]),
+            ("tool_calls", &self.tool_calls, &["[]"]),
+        ])?;
         let from = match &*self.role {
-            _ if self.tool_calls.is_some_and(|calls| !calls.is_empty()) => {
-                return Err(invalid("a message with `tool_calls` is not supported"));
-            }
             "system" | "developer" => Message::system,
             "user" => Message::user,
             "assistant" => Message::assistant,

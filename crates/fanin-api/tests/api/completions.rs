@@ -115,6 +115,7 @@ async fn what_is_not_supported_or_does_not_fit_is_a_400() {
         (json!({ "logit_bias": { "5": 1 } }), "`logit_bias` is not supported"),
         (json!({ "min_p": 0.1 }), "`min_p`"),
         (json!({ "temperature": -1 }), "`temperature` is -1"),
+        (json!({ "max_tokens": -1 }), "JSON: max_tokens: invalid value"),
         (json!({ "n": 0 }), "from 1 to 128"),
         (json!({ "n": 1_u64 << 60 }), "from 1 to 128"),
         (json!({ "prompt": "a" }), "takes no `prompt`"),

@@ -218,11 +218,7 @@ async fn on_a_socket_an_unknown_route_gets_json_and_a_client_that_leaves_ends_it
     };
     for (line, status, part) in [
         ("GET /nowhere", "404", r#"{"error":"there is no route /nowhere"}"#),
-        (
-            "POST /v1/chat/completions",
-            "404",
-            r#""message":"there is no route /v1/chat/completions"#,
-        ),
+        ("POST /v1/responses", "404", r#""message":"there is no route /v1/responses"#),
         ("GET /embed", "405", r#"{"error":"this route takes no GET"}"#),
     ] {
         let mut reply = String::new();

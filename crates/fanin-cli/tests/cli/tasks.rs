@@ -124,9 +124,9 @@ fn a_generator_prints_its_text_by_name_and_gives_it_in_a_pipeline() {
         format = 2
         inputs.question = { type = "bytes", shape = [1] }
         outputs = { answer = "write.text" }
-        nodes.write = { step = "generate", model = "writer", inputs = ["question"], json_schema = '{"const": 42}' }
+        nodes.write = { step = "generate", model = "writer", inputs = ["question"], json_schema = "schema.json" }
     "#;
     fs::write(folder.path("write.toml"), pipeline).unwrap();
     let (_, json, error) = folder.fanin("run write.toml --text question=why --json");
-    assert!(json.contains(r#""answer":["42"]"#), "{json} {error}");
+    assert!(json.contains(r#""answer":["[1, \"é\"]"]"#), "{json} {error}");
 }

@@ -1,7 +1,7 @@
 //! A decoder as Optimum exports it, which takes its cache as inputs and returns a longer one.
 //!
 //! For each call the cache is copied out of the pages, padded on the left, and the new part is copied back. Sequences
-//! that decode share a call. A piece of a prompt has one of its own, since all rows would be padded to its length.
+//! of like length that decode share a call. A piece of a prompt has one of its own, since all rows would be padded to its length.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -21,6 +21,8 @@ use crate::network::{PAST, cache_shape};
 
 const ROWS: &str = "rows";
 const LOGITS: &str = "logits";
+/// Rows up to this length always share a call.
+const FREE_PADDING: usize = 256;
 
 /// What an export takes.
 pub(crate) struct Export {
@@ -269,7 +271,9 @@ impl Decoder for ExportDecoder {
         let mut calls = BTreeMap::<_, Vec<_>>::new();
         for (index, piece) in pieces.iter().enumerate() {
             let is_alone = piece.tokens.len() > 1 || piece.cached == 0 || self.export.takes_one_row;
-            let length = (!self.export.takes_padding).then_some(piece.cached);
+            // A row is padded to twice its length at most, so a call's copy of the cache is bounded as the cache is.
+            let class = piece.cached.max(FREE_PADDING).next_power_of_two();
+            let length = if self.export.takes_padding { class } else { piece.cached };
             calls.entry((is_alone.then_some(index), length)).or_default().push(index);
         }
         let mut logits = vec![None; pieces.len()];

@@ -37,8 +37,8 @@ macro_rules! setters {
             max_tokens: usize;
             /// Zero always takes the likeliest token, and more makes the choice more random.
             ///
-            /// By default it is the repository's if that samples. Otherwise it is zero, or 1 once `top_k`, `top_p` or
-            /// `seed` is set.
+            /// By default it is the repository's if that samples. Otherwise it is zero, or 1 once there is a `seed`, or
+            /// `top_k` or `top_p` narrows the choice.
             temperature: f32;
             /// Chooses among this many of the likeliest tokens. Zero means all.
             top_k: usize;
@@ -92,13 +92,13 @@ impl GenerationOptions {
 
     setters!();
 
-    /// What a `generation_config.json` asks for.
+    /// What a `generation_config.json` asks for, with the defaults of transformers.
     pub(crate) fn of_repository(config: &Value) -> Self {
         let (number, samples) =
             (|key| config[key].as_f64().map(|it| it as f32), config["do_sample"] == true);
         Self {
             temperature: samples.then(|| number("temperature").unwrap_or(1.0)),
-            top_k: config["top_k"].as_u64().filter(|_| samples).map(|it| it as usize),
+            top_k: samples.then(|| config["top_k"].as_u64().map_or(50, |it| it as usize)),
             top_p: number("top_p").filter(|_| samples),
             repetition_penalty: number("repetition_penalty"),
             ..Self::default()
@@ -114,7 +114,8 @@ impl GenerationOptions {
     }
 
     pub(crate) fn effective_temperature(&self) -> f32 {
-        let samples = self.top_k.is_some() || self.top_p.is_some() || self.seed.is_some();
+        let narrows = self.top_k.is_some_and(|k| k > 0) || self.top_p.is_some_and(|p| p < 1.0);
+        let samples = narrows || self.seed.is_some();
         self.temperature.unwrap_or(samples.into())
     }
 

@@ -4,7 +4,7 @@
 //! active, and one that needs pages takes them from the last. So the very first always goes on, and none is lost.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use fanin::Priority;
 
@@ -14,6 +14,9 @@ use super::pages::{Owner, Pages};
 
 /// As at admission and before a device.
 const MOST_PASSED_OVER: u32 = 16;
+
+/// Divided by a tenant's weight, this is how far apart its turns are.
+const ROUND: u64 = 1 << 20;
 
 /// Sequences are numbered as they arrive.
 pub(super) type SequenceId = u64;
@@ -38,6 +41,12 @@ pub(super) struct Sequence {
     weight: u32,
     priority: Priority,
     passed_over: u32,
+    /// When its turn comes, on the clock of fair queuing. It gets one when it is next put in order.
+    turn: Option<u64>,
+    /// How many rounds of its tenant's sequences are before it.
+    round: u32,
+    /// Whether it has been given pages for all its tokens, and not been set aside since.
+    is_admitted: bool,
     has_started: bool,
     /// How many of its tokens are in its pages.
     cached: usize,
@@ -56,6 +65,9 @@ impl Sequence {
             priority,
             passed_over,
             has_started,
+            turn: None,
+            round: 0,
+            is_admitted: false,
             cached,
             pages,
         }
@@ -83,13 +95,16 @@ impl Sequence {
         let end = self.cached + PAGE_TOKENS;
         self.cached.is_multiple_of(PAGE_TOKENS)
             && self.pending() > PAGE_TOKENS
+            && other.cached < end
             && self.owner == other.owner
             && other.tokens.starts_with(&self.tokens[..end])
     }
 
     fn give_up_pages(&mut self, pages: &mut Pages) {
         pages.release(self.pages.drain(..));
-        self.cached = 0;
+        (self.cached, self.is_admitted) = (0, false);
+        // Otherwise a slow reader would take the pages back, and lose them again, with each piece that it reads.
+        self.turn.take_if(|_| self.is_paused);
     }
 }
 
@@ -98,6 +113,8 @@ pub(super) struct Policy {
     pub(super) pages: Pages,
     pub(super) pace: Pace,
     limits: Limits,
+    /// The latest turn that has come.
+    now: u64,
 }
 
 /// What the next step does.
@@ -111,7 +128,7 @@ pub(super) struct Choice {
 impl Policy {
     pub(super) fn new(limits: Limits) -> Self {
         let (sequences, pace) = Default::default();
-        Self { sequences, pages: Pages::new(limits.pages), pace, limits }
+        Self { sequences, pages: Pages::new(limits.pages), pace, limits, now: 0 }
     }
 
     pub(super) fn remove(&mut self, id: SequenceId) {
@@ -135,11 +152,11 @@ impl Policy {
 
     /// To be called only between steps, as it gives pages to other sequences.
     pub(super) fn choose(&mut self) -> Choice {
-        let (limits, mut order) = (self.limits, in_order(&mut self.sequences));
+        let (limits, mut order) = (self.limits, in_order(&mut self.sequences, self.now));
         let (active, set_aside) = provide_pages(&mut order, &mut self.pages, limits);
-        let counts = share_tokens(&order[..active], &self.pace, limits);
-        let mut pieces = Vec::new();
-        for (place, count) in counts.into_iter().enumerate().filter(|&(_, count)| count > 0) {
+        let sequences: Vec<_> = active.iter().map(|&place| &*order[place].1).collect();
+        let (counts, mut pieces) = (share_tokens(&sequences, &self.pace, limits), Vec::new());
+        for (place, count) in active.into_iter().zip(counts).filter(|&(_, count)| count > 0) {
             let (id, sequence) = &mut order[place];
             let (cached, priority) = (sequence.cached, sequence.priority);
             let piece = Piece {
@@ -149,9 +166,10 @@ impl Policy {
                 wants_logits: count == sequence.pending(),
             };
             pieces.push((*id, piece));
+            self.now = self.now.max(sequence.turn.unwrap_or(0));
             if !std::mem::replace(&mut sequence.has_started, true) {
                 sequence.reused = cached;
-                pass_over(&mut order[active..], priority);
+                pass_over(&mut order, priority);
             }
         }
         Choice { pieces, set_aside }
@@ -160,58 +178,74 @@ impl Policy {
 
 type Order<'a> = [(SequenceId, &'a mut Sequence)];
 
-/// Each tenant has its first sequences, as many as its weight, before any tenant has more. Paused ones come last.
-fn in_order(all: &mut BTreeMap<SequenceId, Sequence>) -> Vec<(SequenceId, &mut Sequence)> {
-    let (mut seen, mut order) = (HashMap::new(), Vec::new());
-    for (&id, sequence) in all {
-        let Sequence { is_paused, priority, weight, .. } = *sequence;
-        let earlier = seen.entry((sequence.owner.clone(), priority, is_paused)).or_insert(0);
-        order.push(((is_paused, Reverse(priority), *earlier / weight), (id, sequence)));
-        *earlier += 1;
+/// Each tenant has its first sequences, as many as its weight, before any tenant has more. Among those, tenants take
+/// turns, which matters when there is no room for all of them. Paused sequences come last.
+fn in_order(
+    all: &mut BTreeMap<SequenceId, Sequence>,
+    now: u64,
+) -> Vec<(SequenceId, &mut Sequence)> {
+    let mut order: Vec<_> = all.iter_mut().map(|(&id, sequence)| (id, sequence)).collect();
+    order.sort_by_key(|(_, sequence)| sequence.turn.unwrap_or(u64::MAX));
+    let mut tenants = HashMap::new();
+    for (_, sequence) in &mut order {
+        let (latest, running) =
+            tenants.entry((sequence.owner.clone(), sequence.priority)).or_insert((0, 0));
+        *latest =
+            *sequence.turn.get_or_insert(now.max(*latest) + ROUND / u64::from(sequence.weight));
+        sequence.round = *running / sequence.weight;
+        *running += u32::from(!sequence.is_paused);
     }
-    order.sort_by_key(|&(rank, _)| rank);
-    order.into_iter().map(|(_, entry)| entry).collect()
+    order.sort_by_key(|(id, it)| (it.is_paused, Reverse(it.priority), it.round, it.turn, *id));
+    order
 }
 
-/// Gives the first sequences pages for all their tokens. Returns how many have them, and how many were set aside.
-fn provide_pages(order: &mut Order<'_>, pages: &mut Pages, limits: Limits) -> (usize, u64) {
-    let (mut active, mut last, mut set_aside) = (0, order.len(), 0);
-    while let [(_, sequence), later @ ..] = &mut order[active..]
-        && !sequence.is_paused
-        && active < limits.step_tokens.div_ceil(2)
-    {
-        let was_waiting = sequence.pages.is_empty();
-        if limits.takes_pieces {
-            sequence.reuse_prefix(pages);
-        }
-        let needed = sequence.tokens.len().div_ceil(PAGE_TOKENS) - sequence.pages.len();
-        while pages.available() < needed && last > active + 1 {
-            last -= 1;
-            let (_, other) = &mut later[last - active - 1];
-            set_aside += u64::from(other.cached > 0);
-            other.give_up_pages(pages);
-        }
-        if pages.available() < needed {
-            if was_waiting {
-                sequence.give_up_pages(pages);
-            }
+/// Gives sequences pages for all their tokens. Returns the places of those that are active, and how many were set aside.
+fn provide_pages(order: &mut Order<'_>, pages: &mut Pages, limits: Limits) -> (Vec<usize>, u64) {
+    let (mut active, mut set_aside, mut is_full) = (Vec::<usize>::new(), 0, false);
+    for place in 0..order.len() {
+        let (earlier, [(_, sequence), later @ ..]) = order.split_at_mut(place) else { break };
+        if sequence.is_paused || active.len() == limits.step_tokens.div_ceil(2) {
             break;
         }
+        // None starts before one that waits for room, which might otherwise wait for ever.
+        if is_full && !sequence.is_admitted {
+            continue;
+        }
+        if limits.takes_pieces {
+            sequence.reuse_prefix(pages);
+            if active.iter().any(|&other| sequence.can_wait_for(earlier[other].1)) {
+                continue;
+            }
+        }
+        let needed = sequence.tokens.len().div_ceil(PAGE_TOKENS) - sequence.pages.len();
+        if pages.available() < needed {
+            let kept = earlier.iter().flat_map(|(_, it)| &it.pages).chain(&sequence.pages);
+            if pages.capacity() - kept.collect::<HashSet<_>>().len() < needed {
+                is_full = true;
+                if !sequence.is_admitted {
+                    sequence.give_up_pages(pages);
+                }
+                continue;
+            }
+        }
+        let mut last_first = later.iter_mut().rev().filter(|(_, it)| !it.pages.is_empty());
+        while pages.available() < needed {
+            let (_, other) = last_first.next().expect("later sequences have the other pages");
+            set_aside += u64::from(other.is_admitted);
+            other.give_up_pages(pages);
+        }
         sequence.pages.extend((0..needed).map(|_| pages.take()));
-        active += 1;
+        sequence.is_admitted = true;
+        active.push(place);
     }
     (active, set_aside)
 }
 
 /// How many tokens of each active sequence the step computes.
-fn share_tokens(active: &Order<'_>, pace: &Pace, limits: Limits) -> Vec<usize> {
-    let mut counts: Vec<_> = active.iter().map(|(_, it)| usize::from(it.pending() == 1)).collect();
-    let (decoding, mut prompts) = (counts.iter().sum::<usize>(), Vec::<(usize, &Sequence)>::new());
-    for (place, (_, sequence)) in active.iter().enumerate().filter(|(_, it)| it.1.pending() > 1) {
-        if !limits.takes_pieces || !prompts.iter().any(|(_, other)| sequence.can_wait_for(other)) {
-            prompts.push((place, sequence));
-        }
-    }
+fn share_tokens(active: &[&Sequence], pace: &Pace, limits: Limits) -> Vec<usize> {
+    let mut counts: Vec<_> = active.iter().map(|it| usize::from(it.pending() == 1)).collect();
+    let prompts: Vec<_> = active.iter().enumerate().filter(|(_, it)| it.pending() > 1).collect();
+    let decoding = active.len() - prompts.len();
     let mut room = limits.step_tokens - decoding;
     let pieces: &[_] = match decoding {
         _ if !limits.takes_pieces => &[usize::MAX],
@@ -231,8 +265,8 @@ fn share_tokens(active: &Order<'_>, pace: &Pace, limits: Limits) -> Vec<usize> {
 }
 
 /// A sequence of this priority starts ahead of those that wait. The first of each lower level notes that.
-fn pass_over(waiting: &mut Order<'_>, mut priority: Priority) {
-    for (_, sequence) in waiting.iter_mut().take_while(|(_, it)| !it.is_paused) {
+fn pass_over(order: &mut Order<'_>, mut priority: Priority) {
+    for (_, sequence) in order.iter_mut().filter(|(_, it)| !it.is_paused && !it.has_started) {
         if sequence.priority < priority {
             priority = sequence.priority;
             sequence.passed_over += 1;

@@ -128,7 +128,9 @@ fn mass(candidates: &[(f32, u32)]) -> f64 {
 
 fn likeliest(logits: &[f32]) -> fanin::Result<u32> {
     let most = MaxNum::new(logits).dispatch();
-    let token = logits.iter().position(|&logit| logit == most).filter(|_| most.is_finite());
+    let has_nan = logits.iter().fold(false, |has_nan, logit| has_nan | logit.is_nan());
+    let token =
+        logits.iter().position(|&logit| logit == most).filter(|_| most.is_finite() && !has_nan);
     let not_finite = || Error::new(ErrorKind::KernelFailed, "the model's logits are not finite");
     token.map(|token| token as u32).ok_or_else(not_finite)
 }

@@ -1,10 +1,13 @@
 //! One step: the decoder's call, and the choice of a token for each sequence.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
-use fanin::pool::Grain;
-use fanin::{Call, Error, ErrorKind, Graph, LoadContext, Plan, Request, Tensor};
+use fanin::pool::{Grain, Pool};
+use fanin::{Call, Error, ErrorKind, Reply, Tensor, Workers};
+use futures::FutureExt;
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use super::decoder::{Decoder, Piece};
 use super::sampler::Sampler;
@@ -22,45 +25,21 @@ pub(super) struct Member {
 /// For each member, its next token if it wanted one.
 pub(super) type Outcomes = Vec<fanin::Result<Option<u32>>>;
 
-/// A sequence's logits, and then its token.
-#[derive(Clone)]
-struct Draw {
-    sampler: Arc<Mutex<Sampler>>,
-    logits: Tensor,
-    token: fanin::Result<u32>,
-}
-
 pub(crate) struct Stepper {
     decoder: Box<dyn Decoder>,
-    /// Runs the samplers, off the runtime's workers.
-    sampling: Plan,
+    /// Run the samplers. As blocking closures, they would queue behind prompts that are being tokenised.
+    workers: Workers,
 }
 
 impl Stepper {
-    pub(crate) async fn load(
-        name: &str,
-        decoder: Box<dyn Decoder>,
-        context: &LoadContext<'_>,
-    ) -> fanin::Result<Self> {
-        let mut graph = Graph::builder(format!("{name} sample"));
-        let draws = graph.input_value::<Vec<Draw>>("draws");
-        let tokens = graph.blocking("sample", draws, |mut draws: Vec<Draw>, call| {
-            let grain = Grain::nanos_per_item(NANOS_PER_LOGIT * draws[0].logits.len() as f64);
-            call.pool()?.parallel_chunks(&mut draws, 1, grain, |_, draws| {
-                for Draw { sampler, logits, token } in draws {
-                    let logits = logits.as_slice().map_err(Error::from);
-                    *token = logits.and_then(|logits| sampler.lock().choose(logits));
-                }
-            });
-            Ok(draws)
-        });
-        graph.output("tokens", tokens);
-        Ok(Self { decoder, sampling: context.load_graph(&graph.build()?).await? })
+    pub(crate) fn new(decoder: Box<dyn Decoder>, workers: Workers) -> Self {
+        Self { decoder, workers }
     }
 
     /// If the step fails, its halves are tried apart, so that only the sequences at fault fail.
     pub(super) async fn run(&self, members: &[Member]) -> Outcomes {
-        match self.attempt(members).await {
+        let attempt = AssertUnwindSafe(self.attempt(members)).catch_unwind().await;
+        match attempt.unwrap_or_else(|panic| Err(Error::from_panic(&*panic))) {
             Ok(outcomes) => outcomes,
             Err(error) if members.len() == 1 => vec![Err(error)],
             Err(_) => {
@@ -78,20 +57,39 @@ impl Stepper {
         let pieces: Vec<_> = members.iter().map(|member| &member.piece).collect();
         let logits = self.decoder.step(&call, &pieces).await?;
 
-        let unanswered = || Err(Error::new(ErrorKind::InvalidReply, "the decoder gave no logits"));
-        let wanting = members.iter().filter(|member| member.piece.wants_logits);
-        let draw = |(member, logits): (&Member, _)| Draw {
-            sampler: member.sampler.clone(),
-            logits,
-            token: unanswered(),
-        };
-        let mut draws: Vec<_> = wanting.zip(logits).map(draw).collect();
-        if !draws.is_empty() {
-            let request = Request::new().value("draws", draws);
-            draws = call.run(&self.sampling, request).await?.take("tokens")?;
+        let mut logits = logits.into_iter();
+        let mut draws = Vec::new();
+        for (member, piece) in members.iter().zip(pieces) {
+            let missing = || Error::new(ErrorKind::InvalidReply, "the decoder gave too few logits");
+            let logits =
+                piece.wants_logits.then(|| logits.next().ok_or_else(missing)).transpose()?;
+            draws.push(logits.map(|logits| (member.sampler.clone(), logits)));
         }
-        let mut tokens = draws.into_iter().map(|draw| draw.token);
-        let mut next = || tokens.next().unwrap_or_else(unanswered);
-        Ok(pieces.iter().map(|piece| piece.wants_logits.then(&mut next).transpose()).collect())
+        let (sender, outcomes) = oneshot::channel();
+        let sample = move |call: &mut Call| {
+            _ = sender.send(choose_all(call.pool()?, &draws));
+            Ok(Reply::value(()))
+        };
+        self.workers.run(call, sample).await?;
+        Ok(outcomes.await.expect("the job has ended"))
     }
+}
+
+fn choose_all(pool: &Pool, draws: &[Option<(Arc<Mutex<Sampler>>, Tensor)>]) -> Outcomes {
+    let width = draws.iter().flatten().next().map_or(0, |(_, logits)| logits.len());
+    let mut all: Vec<_> = draws.iter().map(|draw| (draw, Ok(None))).collect();
+    pool.parallel_chunks(
+        &mut all,
+        1,
+        Grain::nanos_per_item(NANOS_PER_LOGIT * width as f64),
+        |_, all| {
+            for (draw, outcome) in all {
+                let choose = |(sampler, logits): &(Arc<Mutex<Sampler>>, Tensor)| {
+                    sampler.lock().choose(logits.as_slice()?)
+                };
+                *outcome = draw.as_ref().map(choose).transpose();
+            }
+        },
+    );
+    all.into_iter().map(|(_, outcome)| outcome).collect()
 }

@@ -83,7 +83,7 @@ impl Device for Loader {
         _: &Program,
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
-        let stepper = Stepper::load("mock", Box::new(self.0.clone()), context).await?;
+        let stepper = Stepper::new(Box::new(self.0.clone()), context.workers()?);
         Ok(Arc::new(Generating(Scheduler::new(stepper, self.1), KernelInfo::new())))
     }
 }
@@ -336,11 +336,39 @@ async fn tenants_share_by_weight_and_a_low_priority_is_not_starved() {
 
     let it = Fixture::new(limits(16, 2)).await;
     let high = join_all((0..40).map(|_| it.check(0, &tokens, 1, |it| it.priority(Priority::High))));
-    let stream = async { (it.check(1, &tokens, 1, |it| it.priority(Priority::Low)).await).0 };
-    let later =
-        join_all((0..60).map(|_| it.check(2, &tokens, 1, |it| it.priority(Priority::High))));
-    // It then goes before all that came after it.
-    assert_eq!(tokio::join!(high, stream, later).1, 410);
+    let low = it.check(1, &tokens, 1, |it| it.priority(Priority::Low));
+    assert_eq!(tokio::join!(high, low).1.0, 10 + 16 * 10 + 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn tenants_take_turns_when_only_one_sequence_fits() {
+    let it = Fixture::new(limits(4, 128)).await;
+    let prompts: Vec<_> = (0..10).map(|seed| prompt(seed, 70)).collect();
+    let flood =
+        join_all(prompts.iter().map(|prompt| it.check(0, prompt, 4, |it| it.tenant("flood"))));
+    let (_, other) = tokio::join!(flood, it.check(5, &prompts[0], 4, |it| it.tenant("other")));
+    assert_eq!(other.0, 300);
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_is_set_aside_in_vain_or_again_and_again() {
+    let (it, prompts) = (
+        Fixture::new(limits(8, 64)).await,
+        [(1, 130), (2, 2), (3, 100)].map(|(seed, len)| prompt(seed, len)),
+    );
+    // The third comes before the second, but cannot start until the first has ended.
+    let (first, second, _) = tokio::join!(
+        it.check(0, &prompts[0], 28, same),
+        it.check(1, &prompts[1], 20, same),
+        it.check(200, &prompts[2], 2, |it| it.tenant("other")),
+    );
+    assert!(second.0 < first.0 && it.reading("set_aside_total") == Reading::Number(0));
+
+    let it = Fixture::new(limits(8, 64)).await;
+    let slow =
+        it.stream(request(&prompts[0], 100)).then(|_| sleep(Duration::from_millis(200))).count();
+    assert_eq!(tokio::join!(slow, it.check(1000, &prompts[2], 100, same)).0, 100);
+    assert_eq!(it.reading("set_aside_total"), Reading::Number(1));
 }
 
 #[tokio::test(start_paused = true)]

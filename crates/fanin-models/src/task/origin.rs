@@ -60,9 +60,11 @@ impl<Config> Origin<Config> {
                 TaskKind::ClassifyImage => "image-classification",
                 TaskKind::Generate => "text-generation-with-past",
             };
+            // An export's folder lacks the modules of sentence-transformers.
+            let then = if kind == TaskKind::Embed { "put it in a copy of the repository" } else { "use DIR" };
             format!(
                 "{reason}, and the repository has no onnx/model.onnx or model.onnx. Export one with \
-                 `optimum-cli export onnx --model {model} --task {task} DIR`, and put it in a copy of the repository"
+                 `optimum-cli export onnx --model {model} --task {task} DIR`, and {then}"
             )
         })
     }

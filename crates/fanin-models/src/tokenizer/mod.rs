@@ -72,7 +72,7 @@ pub enum Side {
 
 /// Asked before each excerpt of a text is tokenised, with the bytes of memory that the text may then take. It fails
 /// if they are not there, or if nobody wants the result any more.
-type MayProceed<'a> = &'a dyn Fn(usize) -> fanin::Result<()>;
+pub(crate) type MayProceed<'a> = &'a dyn Fn(usize) -> fanin::Result<()>;
 
 impl Tokenizer {
     /// The most tokens that the model takes, its special ones included, if anything says.

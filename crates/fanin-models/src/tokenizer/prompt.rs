@@ -7,7 +7,7 @@ use serde_json::Value;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::reader::Reader;
-use super::{COUNTED_PAST_LIMIT, Side, Tokenizer};
+use super::{COUNTED_PAST_LIMIT, MayProceed, Side, Tokenizer};
 
 /// The bytes that each token adds to a text.
 #[derive(Debug, Default)]
@@ -19,11 +19,11 @@ pub(crate) struct TokenBytes {
 }
 
 impl Tokenizer {
-    /// How the special tokens are written.
+    /// How each added token is written, and whether it is special.
     #[cfg(feature = "chat")]
-    pub(crate) fn special_tokens(&self) -> Vec<String> {
+    pub(crate) fn added_tokens(&self) -> impl Iterator<Item = (String, bool)> {
         let added = self.file.plain.get_added_tokens_decoder().into_values();
-        added.filter(|token| token.special).map(|token| token.content).collect()
+        added.map(|token| (token.content, token.special))
     }
 
     pub(crate) fn id(&self, token: &str) -> Option<u32> {
@@ -31,24 +31,44 @@ impl Tokenizer {
     }
 
     /// How many tokens `text` has, and whether that is all. It stops counting soon after `limit`.
-    pub(crate) fn count(&self, text: &str, limit: usize) -> fanin::Result<(usize, bool)> {
-        let mut reader = Reader::new(&self.file, text, 0, Side::Right, false, &|_| Ok(()));
+    pub(crate) fn count(
+        &self,
+        text: &str,
+        limit: usize,
+        may_proceed: MayProceed<'_>,
+    ) -> fanin::Result<(usize, bool)> {
+        let mut reader = Reader::new(&self.file, text, 0, Side::Right, false, may_proceed);
         reader.count_up_to(limit.saturating_add(COUNTED_PAST_LIMIT))?;
         Ok((reader.count(), reader.is_counted()))
     }
 
-    /// The ids of all of a text that is to be continued, with the special tokens that the model starts one with.
-    pub(crate) fn encode_whole(&self, text: &str) -> fanin::Result<Vec<u32>> {
+    /// How many special tokens it puts around a text.
+    pub(crate) fn special_count(&self) -> usize {
+        self.file.special_count(false)
+    }
+
+    /// The ids of all of a text that is to be continued, with those special tokens.
+    pub(crate) fn encode_whole(
+        &self,
+        text: &str,
+        may_proceed: MayProceed<'_>,
+    ) -> fanin::Result<Vec<u32>> {
         let whole = Self { max_length: Some(usize::MAX / 2), ..self.clone() };
-        Ok(whole.encode(text)?.ids().into())
+        Ok(whole.encode_row(text, None, may_proceed)?.ids().into())
     }
 
     /// The ids of a text that has its special tokens already. `escape` keeps a special token from being recognised,
     /// and is then dropped.
     #[cfg(feature = "chat")]
-    pub(crate) fn encode_escaped(&self, text: &str, escape: char) -> fanin::Result<Vec<u32>> {
+    pub(crate) fn encode_escaped(
+        &self,
+        text: &str,
+        escape: char,
+        may_proceed: MayProceed<'_>,
+    ) -> fanin::Result<Vec<u32>> {
         use tokenizers::{Model, OffsetType, PreTokenizer};
 
+        may_proceed(super::reader::MEMORY_PER_TOKEN * text.len())?;
         let plain = &self.file.plain;
         self.file.guard(|| {
             let mut parts =

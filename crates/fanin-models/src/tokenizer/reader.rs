@@ -25,7 +25,7 @@ const LARGE_EXCERPT: usize = 8 << 10;
 /// Bounds the memory and the time between two looks at whether the run has ended.
 const LARGEST_EXCERPT: usize = 1 << 20;
 /// What the library takes for a token that is kept, and at most for each byte of an excerpt.
-const MEMORY_PER_TOKEN: usize = 400;
+pub(super) const MEMORY_PER_TOKEN: usize = 400;
 /// Text with more bytes than this for each token is searched for filler.
 const SPARSE: usize = 32;
 /// How many bytes are tested for filler at a time, on top of a margin's worth.

@@ -38,10 +38,8 @@ impl<'a> RowEncoder<'a> {
         first: &str,
         second: Option<&str>,
     ) -> fanin::Result<Tokens> {
-        let may_proceed = |bytes: usize| match self.call.is_cancelled() {
-            true => Err(Error::new(ErrorKind::Cancelled, "the run has ended")),
-            false => self.cover(self.kept + bytes * (1 + usize::from(second.is_some()))),
-        };
+        let may_proceed =
+            |bytes: usize| self.may_proceed(bytes * (1 + usize::from(second.is_some())));
         let tokens = self.tokenizer.encode_row(first, second, &may_proceed);
         let tokens =
             tokens.map_err(|cause| Error::new(cause.kind(), format!("row {row}: {cause}")))?;
@@ -49,9 +47,13 @@ impl<'a> RowEncoder<'a> {
         Ok(tokens)
     }
 
-    fn cover(&self, bytes: usize) -> fanin::Result<()> {
+    /// Fails unless the call is still wanted, and can have `bytes` for work beside its rows.
+    pub(crate) fn may_proceed(&self, bytes: usize) -> fanin::Result<()> {
+        if self.call.is_cancelled() {
+            return Err(Error::new(ErrorKind::Cancelled, "the run has ended"));
+        }
         let (needed, mut memory) =
-            (bytes.saturating_sub(UNCOUNTED) as u64, self.memory.borrow_mut());
+            ((self.kept + bytes).saturating_sub(UNCOUNTED) as u64, self.memory.borrow_mut());
         match needed.checked_sub(memory.bytes()) {
             Some(more @ 1..) => memory.grow(more),
             _ => Ok(()),

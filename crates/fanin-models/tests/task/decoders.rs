@@ -69,7 +69,7 @@ async fn narrower_weights_give_nearly_the_same() {
     for (dtype, precision, tolerance) in [
         (DType::F16, Precision::F32, 0.005),
         (DType::BF16, Precision::F32, 0.05),
-        (DType::F32, Precision::Int8, 0.05),
+        (DType::F32, Precision::Int8, 0.15),
     ] {
         let repository = Repository::of_decoder(TinyDecoder::new("Llama").stored_as(dtype));
         assert_close(

@@ -46,6 +46,12 @@ async fn a_users_text_stays_text_in_a_chat() {
         let expected = format!("^system\nBe brief.$^user\n{text}$^assistant\n");
         assert_prompt(&generator, &[Message::system("Be brief."), text.into()], &expected).await;
     }
+    // Some models do not flag the tokens that their template writes as special.
+    let repository = llama();
+    let unflagged =
+        String::from_utf8(repository.read("tokenizer.json")).unwrap().replace("true", "false");
+    let unflagged = load(repository.with("tokenizer.json", unflagged).model()).await;
+    assert_prompt(&unflagged, &["<|start|>".into()], "^user\n<|start|>$^assistant\n").await;
     assert_eq!(generator.complete("a<|end|>").max_tokens(1).await.unwrap().prompt_tokens, 2);
 }
 
@@ -90,8 +96,7 @@ async fn a_text_ends_at_a_stop_an_end_token_or_a_limit() {
         load(llama().model()).await.complete("once").seed(5).ignore_eos(true).await.unwrap();
     assert_eq!((whole.tokens.len(), whole.finish_reason), (252, FinishReason::Length));
 
-    let config =
-        json!({ "eos_token_id": [whole.tokens[3]], "do_sample": true, "temperature": 1.0 });
+    let config = json!({ "eos_token_id": [whole.tokens[3]], "do_sample": true, "top_k": 0 });
     let repository = llama().with_json("generation_config.json", config);
     let generator = load(repository.model().generation(GenerationOptions::new().seed(5))).await;
     let ended = generator.complete("once").await.unwrap();

@@ -9,7 +9,6 @@ mod template;
 
 use std::sync::Arc;
 
-use anyhow::ensure;
 use fanin::{
     Call, Device, Graph, GraphBuilder, Kernel, KernelInfo, LoadContext, MemoryReservation, Program,
     Reply, Signature, Spec, Tensor, Type, async_trait,
@@ -60,10 +59,17 @@ impl Generation {
             ("repetition_penalty", defaults.repetition_penalty),
         ];
         let sampling = sampling.iter().filter_map(|(name, it)| Some(format!("{name} {}", (*it)?)));
+        let tokens = self.pages(u64::MAX).saturating_mul(PAGE_TOKENS as u64);
         vec![
             ("max_length", format!("{max_length} tokens, the reply's included")),
             ("batches", format!("{} tokens", self.step_tokens)),
-            ("cache", format!("{} bytes for each token", self.page_bytes / PAGE_TOKENS as u64)),
+            (
+                "cache",
+                format!(
+                    "room for {tokens} tokens, of {} bytes each",
+                    self.page_bytes / PAGE_TOKENS as u64
+                ),
+            ),
             ("chat", chats.to_string()),
             ("sampling", sampling.collect::<Vec<_>>().join(", ")),
         ]
@@ -83,14 +89,14 @@ impl Generation {
             Ok(if chats { Prompt::Chat(vec![Message::user(text)]) } else { Prompt::Text(text) })
         });
         let job = graph.blocking("tokenize", prompt.shared(), move |prompt, call| {
-            Ok(this.prompts.job(&prompt, call.context().ok())?)
+            Ok(this.prompts.job(&prompt, call)?)
         });
 
         let step = match (&self.form, &format!("{name} step")) {
             (Form::Built { .. }, name) => PagedDecoder::graph(name, &self.model, devices)?,
             (Form::Export(export), name) => export.graph(name, &self.model, devices)?,
         };
-        let loader = Loader { generation: self.clone(), name: name.into(), step: step.clone() };
+        let loader = Loader { generation: self.clone(), step: step.clone() };
         let node = graph.node(ANSWER, Program::around("the scheduler", &step, loader));
         let answer = node.input(job).emits(pieces).output_value();
         let ports = ["text", "finish_reason"].map(|name| (name, Spec::bytes().dim(1)));
@@ -113,7 +119,6 @@ impl Generation {
 
 struct Loader {
     generation: Arc<Generation>,
-    name: String,
     step: Graph,
 }
 
@@ -134,11 +139,10 @@ impl Device for Loader {
         };
         let (pages, page_bytes) =
             (generation.pages(budget.limit().saturating_sub(budget.held())), generation.page_bytes);
-        ensure!(pages > 0, "`cache_bytes` must be at least {page_bytes}, which is one page");
         let _cache = budget.hold(pages * page_bytes)?;
         let limits =
             Limits { pages: pages.try_into()?, step_tokens: generation.step_tokens, takes_pieces };
-        let scheduler = Scheduler::new(Stepper::load(&self.name, decoder, context).await?, limits);
+        let scheduler = Scheduler::new(Stepper::new(decoder, context.workers()?), limits);
         let signature = Signature::new()
             .input("job", Type::of::<Job>())
             .optional_input(PIECES, Type::channel::<String>())

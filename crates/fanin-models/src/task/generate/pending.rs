@@ -58,10 +58,7 @@ impl PendingCompletion {
 
     fn start<T>(self, run: impl FnOnce(&Plan, Request) -> T) -> T {
         let Self { plan, request, options } = self;
-        run(
-            &plan,
-            if options == GenerationOptions::new() { request } else { request.context(options) },
-        )
+        run(&plan, request.context(options))
     }
 }
 

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use fanin::Call;
+
 use super::message::{Message, Prompt};
 #[cfg(feature = "chat")]
 use super::template::Template;
 use crate::generation::{GenerationOptions, Job, Sampler, Schemas, Transcript};
 use crate::invalid;
-use crate::tokenizer::{TokenBytes, Tokenizer};
+use crate::tokenizer::rows::RowEncoder;
+use crate::tokenizer::{MayProceed, TokenBytes, Tokenizer};
 
 pub(crate) struct Prompts {
     pub(crate) tokenizer: Tokenizer,
@@ -26,19 +29,18 @@ pub(crate) struct Prompts {
 
 impl Prompts {
     /// This blocks.
-    pub(super) fn job(
-        &self,
-        prompt: &Prompt,
-        given: Option<&GenerationOptions>,
-    ) -> fanin::Result<Job> {
-        let options = given.unwrap_or(&self.defaults).or(&self.defaults);
+    pub(super) fn job(&self, prompt: &Prompt, call: &Call) -> fanin::Result<Job> {
+        let options = call.context().unwrap_or(&self.defaults).or(&self.defaults);
         options.check()?;
+        let budget = RowEncoder::new(&self.tokenizer, call);
+        let may_proceed = &|bytes| budget.may_proceed(bytes);
         let ids = match prompt {
-            Prompt::Chat(messages) => self.encode_chat(messages, options.thinking)?,
+            Prompt::Chat(messages) => self.encode_chat(messages, options.thinking, may_proceed)?,
             Prompt::Text(text) => {
-                self.check_text(text).and_then(|()| self.tokenizer.encode_whole(text))?
+                self.check_text(text, self.tokenizer.special_count(), may_proceed)?;
+                self.tokenizer.encode_whole(text, may_proceed)?
             }
-            Prompt::Ids(ids) => self.check_length(ids.len(), true).map(|()| ids.clone())?,
+            Prompt::Ids(ids) => ids.clone(),
         };
         self.check_length(ids.len(), true)?;
         let known = self.vocabulary.by_id.len();
@@ -72,7 +74,12 @@ impl Prompts {
     }
 
     #[cfg(feature = "chat")]
-    fn encode_chat(&self, messages: &[Message], thinking: Option<bool>) -> fanin::Result<Vec<u32>> {
+    fn encode_chat(
+        &self,
+        messages: &[Message],
+        thinking: Option<bool>,
+        may_proceed: MayProceed<'_>,
+    ) -> fanin::Result<Vec<u32>> {
         let no_template =
             || invalid("the model has no chat template, so it can only continue a text".into());
         let template = self.template.as_ref().ok_or_else(no_template)?;
@@ -84,25 +91,32 @@ impl Prompts {
         let least = messages.iter().map(|it| (it.content.len() / longest_token).max(1)).sum();
         self.check_length(least, false)?;
         let (text, escape) = template.render(messages, thinking)?;
-        self.check_text(&text.replace(escape, ""))?;
-        self.tokenizer.encode_escaped(&text, escape)
+        self.check_text(&text.replace(escape, ""), 0, may_proceed)?;
+        self.tokenizer.encode_escaped(&text, escape, may_proceed)
     }
 
     #[cfg(not(feature = "chat"))]
-    fn encode_chat(&self, _: &[Message], _: Option<bool>) -> fanin::Result<Vec<u32>> {
+    fn encode_chat(
+        &self,
+        _: &[Message],
+        _: Option<bool>,
+        _: MayProceed<'_>,
+    ) -> fanin::Result<Vec<u32>> {
         Err(invalid("a chat template needs the feature `chat`, which this program lacks".into()))
     }
 
     /// Refuses a text that is too long without tokenising all of it.
-    fn check_text(&self, text: &str) -> fanin::Result<()> {
+    fn check_text(
+        &self,
+        text: &str,
+        special_tokens: usize,
+        may_proceed: MayProceed<'_>,
+    ) -> fanin::Result<()> {
         if text.len() < self.max_length {
             return Ok(());
         }
-        match self.tokenizer.count(text, self.max_length)? {
-            // The exact length, with the special tokens, is checked later.
-            (_, true) => Ok(()),
-            (tokens, false) => self.check_length(tokens, false),
-        }
+        let (tokens, is_exact) = self.tokenizer.count(text, self.max_length, may_proceed)?;
+        self.check_length(tokens + special_tokens, is_exact)
     }
 
     fn check_length(&self, tokens: usize, is_exact: bool) -> fanin::Result<()> {

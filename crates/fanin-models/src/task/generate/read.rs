@@ -2,13 +2,12 @@
 
 use anyhow::{Context, ensure};
 use fanin_onnx::Model;
-use futures::future::try_join;
 use serde_json::Value;
 
 use super::prompts::Prompts;
 use super::{Form, Generation};
-use crate::generation::GenerationOptions;
 use crate::generation::export::Export;
+use crate::generation::{GenerationOptions, PAGE_TOKENS};
 use crate::names::{SPECIAL_TOKENS, TOKENIZER_CONFIG};
 use crate::network::Weights;
 use crate::network::decoder::{self, DecoderConfig};
@@ -42,7 +41,7 @@ pub(crate) async fn read(
     );
 
     let (own_config, precision) = (config.clone(), options.precision);
-    let network = blocking(move || match origin {
+    let (model, form, page_bytes) = blocking(move || match origin {
         Origin::Safetensors(config, paths) => {
             let model = decoder::build(&paths[0], &config, Weights::read(&paths)?, precision)?;
             Ok((
@@ -58,23 +57,20 @@ pub(crate) async fn read(
             let page_bytes = export.page_bytes();
             Ok((model, Form::Export(export.into()), page_bytes))
         }
-    });
+    })
+    .await?;
+    let (page_bytes, cache_bytes) = (page_bytes.max(1) as u64, options.cache_bytes);
+    let room = cache_bytes
+        .map_or(u64::MAX, |bytes| (bytes / page_bytes).saturating_mul(PAGE_TOKENS as u64));
+    ensure!(room > 0, "`cache_bytes` must be at least {page_bytes}, which is one page");
+    let max_length = room.min(max_length as u64) as usize;
     let tokens = count(&["vocab_size"])
         .filter(|&it| it < 1 << 24)
         .context("config.json has no usable `vocab_size`")?;
-    let ((model, form, page_bytes), prompts) =
-        try_join(network, read_prompts(options, files, config, max_length, tokens)).await?;
-    let (step_tokens, cache_bytes) =
-        (options.batch_tokens.unwrap_or(STEP_TOKENS), options.cache_bytes);
+    let prompts = read_prompts(options, files, config, max_length, tokens).await?;
+    let step_tokens = options.batch_tokens.unwrap_or(STEP_TOKENS);
     ensure!(step_tokens >= 2, "`batch_tokens` must be at least 2");
-    Ok(Generation {
-        model,
-        prompts,
-        step_tokens,
-        form,
-        page_bytes: page_bytes.max(1) as u64,
-        cache_bytes,
-    })
+    Ok(Generation { model, prompts, step_tokens, form, page_bytes, cache_bytes })
 }
 
 async fn read_prompts(

@@ -6,7 +6,7 @@ use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde_json::{Value, json};
 
-use super::message::Message;
+use super::message::{Message, Role};
 use crate::invalid;
 use crate::tokenizer::Tokenizer;
 
@@ -18,8 +18,8 @@ const FUEL: u64 = 100_000;
 
 pub(super) struct Template {
     environment: Environment<'static>,
-    /// How the tokenizer's special tokens are written.
-    special: Vec<String>,
+    /// The tokenizer's special tokens, and its other added ones that the template writes, each with whether it is special.
+    markers: Vec<(String, bool)>,
 }
 
 impl Template {
@@ -42,7 +42,11 @@ impl Template {
             jiff::fmt::strtime::format(&format, jiff::Timestamp::now())
                 .map_err(|cause| Error::new(ErrorKind::InvalidOperation, cause.to_string()))
         });
-        tokens.into_iter().for_each(|(name, token)| environment.add_global(name, token));
+        let mut spelled = source.to_owned();
+        for (name, token) in tokens {
+            spelled += &token;
+            environment.add_global(name, token);
+        }
         // transformers has a block of its own, which marks text for training.
         let source = [" generation ", " endgeneration "]
             .into_iter()
@@ -52,8 +56,14 @@ impl Template {
                     it.replace(&format!("{old}{end}"), &format!("{new}{end}"))
                 })
             });
+        let markers = tokenizer
+            .added_tokens()
+            .filter(|(token, is_special)| {
+                *is_special || !token.trim().is_empty() && spelled.contains(token)
+            })
+            .collect();
         environment.add_template_owned(NAME, source).context("cannot read its chat template")?;
-        Ok(Self { environment, special: tokenizer.special_tokens() })
+        Ok(Self { environment, markers })
     }
 
     /// The prompt that asks for the next message, and the character that [escapes](Tokenizer::encode_escaped) each special
@@ -67,7 +77,7 @@ impl Template {
         let escape = ESCAPES.clone().find(is_unused);
         let escape =
             escape.ok_or_else(|| invalid("the messages have every noncharacter".into()))?;
-        let escaped = |message: &Message| json!({ "role": message.role.to_string(), "content": self.escape(&message.content, escape) });
+        let escaped = |message: &Message| json!({ "role": message.role.to_string(), "content": self.escape(message, escape) });
         let mut variables = json!({
             "messages": messages.iter().map(escaped).collect::<Value>(),
             "add_generation_prompt": true,
@@ -86,10 +96,11 @@ impl Template {
         Ok((prompt.map_err(refusal)?, escape))
     }
 
-    /// Puts `escape` after the first character of each special token in `text`.
-    fn escape(&self, text: &str, escape: char) -> String {
-        let mut text = text.to_owned();
-        for token in &self.special {
+    /// Puts `escape` after the first character of each marker in the message. The model itself writes those that are
+    /// not special, such as `</think>`, and a template may look for them in its earlier replies.
+    fn escape(&self, message: &Message, escape: char) -> String {
+        let (mut text, is_models) = (message.content.clone(), message.role == Role::Assistant);
+        for (token, _) in self.markers.iter().filter(|&&(_, is_special)| is_special || !is_models) {
             let (first, rest) = token.split_at(token.ceil_char_boundary(1));
             // Two that overlap take two rounds.
             while !rest.is_empty() && text.contains(token) {

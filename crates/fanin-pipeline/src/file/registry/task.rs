@@ -70,7 +70,13 @@ fn generation(node: &mut Settings<'_>) -> anyhow::Result<GenerationOptions> {
     let all = set(all, node.get("seed")?, GenerationOptions::seed);
     let all = set(all, node.get("thinking")?, GenerationOptions::thinking);
     let all = set(all, node.get::<Vec<String>>("stop")?, GenerationOptions::stop);
-    Ok(set(all, node.get::<String>("json_schema")?, GenerationOptions::json_schema))
+    let path = node.has("json_schema").then(|| node.file("json_schema")).transpose()?;
+    let schema = path.map(std::fs::read_to_string).transpose();
+    Ok(set(
+        all,
+        schema.map_err(|cause| node.error_at("json_schema", cause))?,
+        GenerationOptions::json_schema,
+    ))
 }
 
 fn word<T: FromStr<Err = anyhow::Error>>(
