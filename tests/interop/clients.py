@@ -79,13 +79,21 @@ def check_generation(url: str) -> None:
         streamed = stream.get_final_completion().choices[0]
     assert streamed.message.content == CHATS[0]["text"].split("Amazon R")[0]
     assert streamed.finish_reason == "stop"
-    assert isinstance(chat.parse(**question, response_format=Animal).choices[0].message.parsed, Animal)
+    assert isinstance(
+        chat.parse(**question, response_format=Animal).choices[0].message.parsed, Animal
+    )
 
-    pieces = client.completions.create(model=GENERATOR, prompt="1, 2, 3,", max_tokens=6, stream=True)
+    pieces = client.completions.create(
+        model=GENERATOR, prompt="1, 2, 3,", max_tokens=6, stream=True
+    )
     assert "".join(it.choices[0].text for it in pieces) == " 4, 5,"
     too_long = {**question, "messages": [{"role": "user", "content": "word " * 9000}]}
-    assert "8192" in fails_with(openai.BadRequestError, chat.create, **too_long, stream=True)
-    assert "logprobs" in fails_with(openai.BadRequestError, chat.create, **question, logprobs=True)
+    assert "8192" in fails_with(
+        openai.BadRequestError, chat.create, **too_long, stream=True
+    )
+    assert "logprobs" in fails_with(
+        openai.BadRequestError, chat.create, **question, logprobs=True
+    )
 
 
 def check_cohere(url: str) -> None:

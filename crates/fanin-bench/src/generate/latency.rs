@@ -1,10 +1,11 @@
 //! The gaps between a stream's tokens, with long contexts and beside a long prompt.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::ensure;
-use futures::TryStreamExt;
 use futures::future::{try_join, try_join_all};
+use futures::{Stream, TryStreamExt};
+use tokio::sync::Semaphore;
 
 use super::machine::Machine;
 use super::subject::{Subject, prompt};
@@ -14,13 +15,16 @@ use crate::report::median;
 /// Of SmolLM2-135M's keys and values.
 const BYTES_PER_TOKEN: usize = 46_080;
 
-/// When each piece of a text came.
-async fn arrivals(
+/// How many pieces each stream gets, on average, before a long prompt arrives.
+const PIECES_BEFORE: u32 = 30;
+
+/// When each piece of a text comes.
+fn arrivals(
     subject: &Subject,
     prompt: Vec<u32>,
     new_tokens: usize,
-) -> fanin::Result<Vec<Instant>> {
-    subject.call(prompt, new_tokens).stream().map_ok(|_| Instant::now()).try_collect().await
+) -> impl Stream<Item = fanin::Result<Instant>> {
+    subject.call(prompt, new_tokens).stream().map_ok(|_| Instant::now())
 }
 
 /// In milliseconds.
@@ -41,7 +45,8 @@ pub fn long_contexts(
     // These stay in the cache, so that only the first sample reads them.
     let [short, long] = [1, 1025].map(|tokens| (0..16).map(|_| prompt(tokens)).collect::<Vec<_>>());
     let gap = |subject: &Subject, prompts: &[Vec<u32>]| {
-        let streams = prompts.iter().map(|it| arrivals(subject, it.clone(), 24));
+        let streams =
+            prompts.iter().map(|it| arrivals(subject, it.clone(), 24).try_collect::<Vec<_>>());
         anyhow::Ok(median(
             subject.runtime.block_on(try_join_all(streams))?.iter().flat_map(|it| gaps(it)),
         ))
@@ -86,13 +91,15 @@ pub fn long_prompt(bench: &mut Bench, subjects: &[Subject]) -> anyhow::Result<()
 }
 
 /// The median and the 99th percentile of the gaps while the prompt is read, over the median before it came.
-async fn slowdown(subject: &Subject, streams: usize) -> anyhow::Result<[f64; 2]> {
+async fn slowdown(subject: &Subject, streams: u32) -> anyhow::Result<[f64; 2]> {
+    let pieces = Semaphore::new(0);
     let long = async {
-        tokio::time::sleep(Duration::from_millis(700)).await;
+        _ = pieces.acquire_many(PIECES_BEFORE * streams).await;
         let start = Instant::now();
         subject.call(prompt(1000), 1).await.map(|_| start..Instant::now())
     };
-    let others = try_join_all((0..streams).map(|_| arrivals(subject, prompt(32), 250)));
+    let stream = |_| arrivals(subject, prompt(32), 250).inspect_ok(|_| pieces.add_permits(1));
+    let others = try_join_all((0..streams).map(stream).map(TryStreamExt::try_collect::<Vec<_>>));
     let (others, reading) = try_join(others, long).await?;
     let (mut before, mut during) = (Vec::new(), Vec::new());
     for times in &others {
