@@ -141,6 +141,9 @@ int cuLaunchKernel(Kernel kernel, unsigned blocks, unsigned, unsigned, unsigned 
     return before;
 }
 
+void emulateTrap() { has_trapped = true; }
+
+int nvrtcVersion(int* major, int* minor) { return give(major, 12), give(minor, 0); }
 int nvrtcCreateProgram(Program** out, const char* source) { return give(out, new Program{prelude + source, ""}); }
 int nvrtcCompileProgram(Program* program) {
     Built built = build(program->ptx);

@@ -7,9 +7,6 @@ import json
 import re
 import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from http.client import HTTPConnection
 from pathlib import Path
@@ -18,11 +15,9 @@ import numpy as np
 import tritonclient.grpc
 import tritonclient.http
 from prometheus_client.parser import text_string_to_metric_families
+from served import EMBED, FANIN, HERE, Served, run_checks, start, wait_until
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-FANIN = sys.argv[1]
-HERE = Path(__file__).resolve().parent
-EMBED = HERE.parent.parent / "examples" / "embed.toml"
 REFERENCE = HERE.parent / "data" / "minilm-reference.json"
 SENTENCES = json.loads(REFERENCE.read_text(encoding="utf-8"))["sentences"]
 TEXTS = [sentence["text"] for sentence in SENTENCES]
@@ -30,34 +25,12 @@ EMBEDDINGS = [sentence["embedding"] for sentence in SENTENCES]
 MINILM = "hf:Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
 
-def start(stack: ExitStack, *command: object, **pipes: int) -> subprocess.Popen:
-    process = subprocess.Popen(list(map(str, command)), text=True, **pipes)
-    stack.callback(process.wait)
-    stack.callback(process.kill)
-    return process
-
-
-class Served:
-    def __init__(self, stack: ExitStack, *targets: Path, grpc: str = "0") -> None:
-        command = [FANIN, "serve", *targets, "--http", "0", "--grpc", grpc]
-        self.process = start(stack, *command, stderr=subprocess.PIPE)
-        line = self.process.stderr.readline()
-        self.http, self.grpc = re.findall(r"127\.0\.0\.1:\d+", line)
-
-    def successes(self) -> float:
-        connection = HTTPConnection(self.http)
-        connection.request("GET", "/metrics")
-        text = connection.getresponse().read().decode()
-        families = text_string_to_metric_families(text)
-        samples = [sample for family in families for sample in family.samples]
-        return sum(it.value for it in samples if it.labels.get("outcome") == "ok")
-
-
-def wait_until(is_so: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 120
-    while not is_so():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+def successes(served: Served) -> float:
+    connection = HTTPConnection(served.http)
+    connection.request("GET", "/metrics")
+    families = text_string_to_metric_families(connection.getresponse().read().decode())
+    samples = next(it.samples for it in families if it.name == "fanin_runs")
+    return sum(it.value for it in samples if it.labels["outcome"] == "ok")
 
 
 def fanin(*arguments: object) -> str:
@@ -112,8 +85,7 @@ def tritonclient_gets_the_reference_and_every_type(
             with np.testing.assert_raises(InferenceServerException) as raised:
                 client.infer(model, [tensor], **terms)
             assert raised.exception.status() in statuses, raised.exception
-    served.process.terminate()
-    assert served.process.wait(60) == 0
+    served.stop()
 
 
 def a_graph_with_its_encoder_on_mlserver_gets_the_reference(
@@ -156,7 +128,7 @@ def two_parts_run_on_two_servers(stack: ExitStack, folder: Path) -> None:
     arguments = [folder / "pipeline.toml", "--inputs", folder / "in.npz", "--json"]
     mean = np.mean(json.loads(fanin("run", *arguments))["last_hidden_state"][0], 0)
     np.testing.assert_allclose(mean / np.linalg.norm(mean), EMBEDDINGS[0], atol=1e-4)
-    assert [served.successes() for served in servers] == [1, 1]
+    assert [successes(served) for served in servers] == [1, 1]
 
 
 def a_replica_that_is_killed_under_load_fails_nothing_and_rejoins(
@@ -169,12 +141,12 @@ def a_replica_that_is_killed_under_load_fails_nothing_and_rejoins(
     command = [FANIN, "run", pipeline, "--lines=text=-", "--output", folder / "out"]
     client = start(stack, *command, stdin=lines.stdout)
 
-    wait_until(lambda: replicas[0].successes() > 50)
+    wait_until(lambda: successes(replicas[0]) > 50)
     replicas[0].process.kill()
-    before = replicas[1].successes()
-    wait_until(lambda: replicas[1].successes() > before + 50)
+    before = successes(replicas[1])
+    wait_until(lambda: successes(replicas[1]) > before + 50)
     restarted = Served(stack, MINILM, grpc=replicas[0].grpc)
-    wait_until(lambda: restarted.successes() > 50)
+    wait_until(lambda: successes(restarted) > 50)
     lines.kill()
     assert client.wait(120) == 0
     # The last line may have been cut short.
@@ -183,12 +155,9 @@ def a_replica_that_is_killed_under_load_fails_nothing_and_rejoins(
         np.testing.assert_allclose(embedding, EMBEDDINGS[0], atol=1e-4)
 
 
-for check in [
+run_checks(
     tritonclient_gets_the_reference_and_every_type,
     a_graph_with_its_encoder_on_mlserver_gets_the_reference,
     two_parts_run_on_two_servers,
     a_replica_that_is_killed_under_load_fails_nothing_and_rejoins,
-]:
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as processes:
-        check(processes, Path(scratch))
-    print(f"{check.__name__} ... ok")
+)

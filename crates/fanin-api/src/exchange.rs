@@ -46,7 +46,7 @@ impl Exchange {
         in_body: Option<&str>,
         kinds: &[TaskKind],
     ) -> Result<LoadedTask, Refusal> {
-        self.models.find(self.model.as_deref().or(in_body), kinds).cloned()
+        self.models.find(self.model.as_deref().or(in_body), kinds)
     }
 
     /// As [`Exchange::find`], with the handle that goes with `kind`.
@@ -61,7 +61,7 @@ impl Exchange {
         &self,
         call: Pending<T>,
     ) -> Result<Results<T>, Refusal> {
-        Ok(self.request.tenant().into_iter().fold(call, Pending::tenant).await?)
+        Ok(call.with(|request| self.request.apply(request)).await?)
     }
 
     /// `items` is about how many numbers or words the answer has.

@@ -53,11 +53,22 @@ impl Api {
         server: ServerBuilder,
         models: impl IntoIterator<Item = LoadedTask>,
     ) -> anyhow::Result<Self> {
-        let all: Vec<_> = models.into_iter().collect();
-        let server = all
-            .iter()
-            .fold(server, |server, model| server.model(model.task().name(), model.plan().clone()));
-        Ok(Self(Arc::new(Models { all, server: server.build()? })))
+        let api = Self(Arc::new(Models { server: server.build()? }));
+        for model in models {
+            let name = model.task().name();
+            let is_new = api.server().model_names().iter().all(|own| own != name);
+            anyhow::ensure!(is_new, "two models are named {name:?}");
+            api.insert(model)?;
+        }
+        Ok(api)
+    }
+
+    /// Serves `model` from now on, in place of any of its name, as [`Server::insert`] does. [`Server::remove`] ends that.
+    ///
+    /// # Errors
+    /// As [`Server::insert`].
+    pub fn insert(&self, model: LoadedTask) -> anyhow::Result<()> {
+        self.server().insert_with(model.task().name(), model.plan().clone(), model.clone())
     }
 
     /// Its routes, to mount in an application. Those of its [server](Api::server) are apart.

@@ -5,24 +5,28 @@ use fanin_oip::{Refusal, RefusalKind, Server};
 
 #[derive(Debug)]
 pub(crate) struct Models {
-    pub(crate) all: Vec<LoadedTask>,
     pub(crate) server: Server,
 }
 
 impl Models {
+    pub(crate) fn all(&self) -> Vec<LoadedTask> {
+        self.server.attachments()
+    }
+
     /// The model of this name, or without one the only model, that has one of these tasks.
     pub(crate) fn find(
         &self,
         name: Option<&str>,
         kinds: &[TaskKind],
-    ) -> Result<&LoadedTask, Refusal> {
+    ) -> Result<LoadedTask, Refusal> {
+        let all = self.all();
         let suited: Vec<_> =
-            self.all.iter().filter(|model| kinds.contains(&model.task().kind())).collect();
+            all.iter().filter(|model| kinds.contains(&model.task().kind())).collect();
         let names = || suited.iter().map(|model| model.task().name()).collect::<Vec<_>>();
         let tasks =
             || kinds.iter().map(|kind| format!("`{kind}`")).collect::<Vec<_>>().join(" or ");
         let (kind, message) = match (name.filter(|name| !name.is_empty()), &suited[..]) {
-            (None, &[only]) => return Ok(only),
+            (None, &[only]) => return Ok(only.clone()),
             (None, []) => (
                 RefusalKind::NotFound,
                 format!("this server has no model for the task {}", tasks()),
@@ -34,8 +38,8 @@ impl Models {
                     names()
                 ),
             ),
-            (Some(name), _) => match self.all.iter().find(|model| model.task().name() == name) {
-                Some(model) if kinds.contains(&model.task().kind()) => return Ok(model),
+            (Some(name), _) => match all.iter().find(|model| model.task().name() == name) {
+                Some(model) if kinds.contains(&model.task().kind()) => return Ok(model.clone()),
                 Some(model) => {
                     let own = model.task().kind();
                     (

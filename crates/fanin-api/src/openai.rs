@@ -122,7 +122,7 @@ impl Model {
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI",
     responses((status = OK, body = ModelList), (status = "default", body = OpenAiError)))]
 pub(crate) fn models(models: &Models, _: Option<&str>) -> Answer {
-    Ok(Json(ModelList { object: "list", data: models.all.iter().map(Model::of).collect() })
+    Ok(Json(ModelList { object: "list", data: models.all().iter().map(Model::of).collect() })
         .into_response())
 }
 
@@ -130,5 +130,5 @@ pub(crate) fn models(models: &Models, _: Option<&str>) -> Answer {
 #[utoipa::path(get, path = "/v1/models/{model}", tag = "OpenAI", params(("model" = String, Path)),
     responses((status = OK, body = Model), (status = "default", body = OpenAiError)))]
 pub(crate) fn model(models: &Models, name: Option<&str>) -> Answer {
-    Ok(Json(Model::of(models.find(name, TaskKind::ALL)?)).into_response())
+    Ok(Json(Model::of(&models.find(name, TaskKind::ALL)?)).into_response())
 }

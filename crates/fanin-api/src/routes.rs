@@ -11,6 +11,7 @@ use axum::routing::{any, get, on};
 use fanin_oip::{Refusal, RefusalKind};
 use futures::future::BoxFuture;
 use serde::Deserialize;
+use tracing::Instrument;
 
 use crate::dialect::Dialect;
 use crate::exchange::{Answer, Exchange, invalid};
@@ -94,7 +95,7 @@ pub(crate) fn unknown_to_openai() -> Router {
 /// `rest` is a model's name, which may have a slash, and then one of TEI's paths.
 async fn of_one_model(models: Arc<Models>, rest: Rest, request: Request) -> Answer {
     let Path(rest) = rest.map_err(invalid)?;
-    let is_model = |name: &str| models.all.iter().any(|model| model.task().name() == name);
+    let is_model = |name: &str| models.all().iter().any(|model| model.task().name() == name);
     let mut routes =
         TEI.iter().filter_map(|&(path, handler)| Some((rest.strip_suffix(path)?, handler)));
     let (name, handler) = routes.next().filter(|_| !is_model(&rest)).unwrap_or((&rest, TEI[0].1));
@@ -141,7 +142,10 @@ impl Handler {
                 let is_said_to_be_image =
                     kind.is_some_and(|it| it.as_bytes().starts_with(b"image/"));
                 let request = models.server.accept(request).await?;
-                infer(Exchange { models, request, model, is_said_to_be_image }).await
+                let span = request.span().clone();
+                infer(Exchange { models, request, model, is_said_to_be_image })
+                    .instrument(span)
+                    .await
             }
             Self::Query(answer) => {
                 models.server.authenticate(request.headers())?;

@@ -222,7 +222,8 @@ struct Info<'a> {
 #[utoipa::path(get, path = "/info", tag = "TEI", params(("model" = Option<String>, Query)),
     responses((status = OK, body = Info), (status = "default", body = TeiError)))]
 pub(crate) fn info(models: &Models, name: Option<&str>) -> Answer {
-    let task = models.find(name, TaskKind::ALL)?.task();
+    let model = models.find(name, TaskKind::ALL)?;
+    let task = model.task();
     let labels = || task.labels().iter().enumerate();
     let classes = json!({
         "id2label": labels().map(|(id, name)| (id.to_string(), json!(**name))).collect::<serde_json::Map<_, _>>(),

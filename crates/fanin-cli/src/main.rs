@@ -6,7 +6,10 @@ mod crash;
 mod devices;
 mod inputs;
 mod inspect;
+mod logging;
 mod memory;
+#[cfg(feature = "otlp")]
+mod otlp;
 mod output;
 mod partition;
 mod picture;
@@ -14,7 +17,7 @@ mod placing;
 mod pretrained;
 mod run;
 mod serve;
-mod stop;
+mod signals;
 mod target;
 mod terms;
 
@@ -38,9 +41,8 @@ struct Cli {
     #[command(subcommand)]
     command: Command,
 
-    /// Log more, and more again with -vv. Without it, RUST_LOG decides.
-    #[arg(long, short, global = true, action = clap::ArgAction::Count, help_heading = "Logging")]
-    verbose: u8,
+    #[command(flatten)]
+    logging: logging::Options,
 }
 
 #[derive(Subcommand)]
@@ -70,7 +72,8 @@ enum Command {
     /// Cohere and Text Embeddings Inference.
     #[command(after_help = "Examples:
   fanin serve hf:sentence-transformers/all-MiniLM-L6-v2 hf:cross-encoder/ms-marco-MiniLM-L6-v2
-  fanin serve embed.toml classify=model.onnx --http 8000 --grpc 8001")]
+  fanin serve embed.toml classify=model.onnx --http 8000 --grpc 8001
+  fanin serve models/ --watch")]
     Serve(serve::Args),
     /// Cut a model into smaller ones, and write them with a pipeline file that joins them.
     #[command(after_help = "Example:\n  fanin partition model.onnx --parts 4 --out parts")]
@@ -95,10 +98,12 @@ fn main() -> ExitCode {
     unsafe {
         std::env::set_var("ORT_DISABLE_TELEMETRY", "1");
     }
-    let Cli { command, verbose } = Cli::parse();
-    output::start_logging(verbose);
+    let Cli { command, logging } = Cli::parse();
     let result = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
-        let result = crash::guard(|| runtime.block_on(dispatch(command)));
+        let result = crash::guard(|| {
+            let _logging = runtime.block_on(async { logging::start(&logging) })?;
+            runtime.block_on(dispatch(command))
+        });
         // A call that has timed out, or a load, may never end.
         runtime.shutdown_background();
         result
@@ -107,6 +112,9 @@ fn main() -> ExitCode {
 }
 
 async fn dispatch(command: Command) -> anyhow::Result<()> {
+    if !matches!(command, Command::Serve(_)) {
+        signals::remove_drafts_when_stopped()?;
+    }
     match command {
         Command::Run(args) => run::run(args).await,
         Command::Inspect(args) => inspect::run(args).await,

@@ -3,12 +3,17 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, ensure};
 use fanin_pipeline::Draft;
-use tracing_subscriber::EnvFilter;
 
 use crate::target::Target;
+
+/// The target of the logs that stand for notes, warnings and errors.
+pub const MESSAGES: &str = "fanin::command";
+static LOGS_MESSAGES: AtomicBool = AtomicBool::new(false);
 
 /// A reader that has left is no error.
 pub fn print(lines: impl IntoIterator<Item = impl Display>) -> anyhow::Result<()> {
@@ -20,16 +25,26 @@ pub fn print(lines: impl IntoIterator<Item = impl Display>) -> anyhow::Result<()
     }
 }
 
-pub fn note(message: impl Display) {
-    tell("note", 36, message);
+/// From now on notes, warnings and errors are logs.
+pub fn log_messages() {
+    LOGS_MESSAGES.store(true, Relaxed);
 }
 
-pub fn warning(message: impl Display) {
-    tell("warning", 33, message);
+macro_rules! messages {
+    ($($name:ident: $colour:literal, $level:ident;)*) => {$(
+        pub fn $name(message: impl Display) {
+            match LOGS_MESSAGES.load(Relaxed) {
+                true => tracing::$level!(target: MESSAGES, "{message:#}"),
+                false => tell(stringify!($name), $colour, message),
+            }
+        }
+    )*};
 }
 
-pub fn error(message: impl Display) {
-    tell("error", 31, message);
+messages! {
+    note: 36, info;
+    warning: 33, warn;
+    error: 31, error;
 }
 
 fn tell(label: &str, colour: u8, message: impl Display) {
@@ -47,20 +62,8 @@ pub fn plain(text: impl Display) -> String {
     text.to_string().chars().map(show).collect()
 }
 
-fn has_colour() -> bool {
+pub fn has_colour() -> bool {
     io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|it| it.is_empty())
-}
-
-/// `-v` outranks `RUST_LOG`.
-pub fn start_logging(verbosity: u8) {
-    let filter = match (verbosity, std::env::var("RUST_LOG")) {
-        (0, Ok(given)) if !given.is_empty() => given,
-        (0, _) => "error,fanin=warn".into(),
-        (1, _) => "warn,fanin=info".into(),
-        _ => "info,fanin=debug,onnxruntime=debug".into(),
-    };
-    let logger = tracing_subscriber::fmt().with_env_filter(EnvFilter::new(filter));
-    logger.with_writer(io::stderr).with_ansi(has_colour()).log_internal_errors(false).init();
 }
 
 /// Tries each file that is `wanted`, so that a wrong path shows before the work. None may be one of `read`.

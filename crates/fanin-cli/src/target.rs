@@ -65,8 +65,20 @@ impl Target {
         Ok(Self::Pipeline(pipeline.into()))
     }
 
+    /// Reads a model by name, and chooses its engine.
     pub async fn read_task(model: &Pretrained, placing: &Placing) -> anyhow::Result<Self> {
-        let (task, engine) = read_task(model, placing).await?;
+        ensure!(
+            !placing.cuts(),
+            "a model by name runs whole: give it one --device at most, and no cuts"
+        );
+        let task = model.read().await?;
+        let engine = placing.clone().or_ort(task.model()).kinds()[0];
+        // A generator gains by reading less memory, on any processor.
+        let multiplies_integers =
+            task.precision() == Precision::Int8 && task.kind() != TaskKind::Generate;
+        if let Some(reason) = engine.lacks_for_int8().filter(|_| multiplies_integers) {
+            output::note(format_args!("int8 is hardly faster than f32 here, if at all: {reason}"));
+        }
         let graph = task.graph([engine.to_string()])?;
         Ok(Self::Task(task, graph, engine))
     }
@@ -91,18 +103,24 @@ impl Target {
         given.read(self.graph())
     }
 
-    /// Whether `file` is one of its models, their weights, or another file that a pipeline names.
-    pub fn reads(&self, file: &Path) -> bool {
-        let named = match self {
+    /// Its models, their weights, and the other files that a pipeline names.
+    pub fn files(&self) -> Vec<PathBuf> {
+        let mut files = match self {
             Self::Model(..) => Vec::new(),
             Self::Pipeline(pipeline) => pipeline.files(),
             Self::Task(task, ..) => task.files().into(),
         };
-        let is_file = |own: &PathBuf| {
-            own.canonicalize().is_ok_and(|own| file.canonicalize().is_ok_and(|it| it == own))
-        };
         let nodes = self.graph().outline().nodes;
-        named.iter().any(is_file) || nodes.iter().flat_map(models).any(|(it, _)| it.reads(file))
+        files.extend(nodes.iter().flat_map(models).flat_map(|(model, _)| model.files()));
+        // A model that is built from a folder has that as its path.
+        files.retain(|file| !file.is_dir());
+        files
+    }
+
+    /// Whether `file` is one of [those](Target::files).
+    pub fn reads(&self, file: &Path) -> bool {
+        let Ok(file) = file.canonicalize() else { return false };
+        self.files().iter().any(|own| own.canonicalize().is_ok_and(|own| own == file))
     }
 
     /// Each one's name, and its engine if it is one.
@@ -134,23 +152,6 @@ impl Target {
 pub fn models(node: &NodeOutline) -> Vec<(&Model, &[String])> {
     let inner = node.body.iter().flat_map(|body| &body.nodes).flat_map(models);
     Model::of(&node.program).map(|own| (own, &node.devices[..])).into_iter().chain(inner).collect()
-}
-
-/// Reads a model by name, and chooses its engine.
-pub async fn read_task(model: &Pretrained, placing: &Placing) -> anyhow::Result<(Task, Engine)> {
-    ensure!(
-        !placing.cuts(),
-        "a model by name runs whole: give it one --device at most, and no cuts"
-    );
-    let task = model.read().await?;
-    let engine = placing.clone().or_ort(task.model()).kinds()[0];
-    // A generator gains by reading less memory, on any processor.
-    let multiplies_integers =
-        task.precision() == Precision::Int8 && task.kind() != TaskKind::Generate;
-    if let Some(reason) = engine.lacks_for_int8().filter(|_| multiplies_integers) {
-        output::note(format_args!("int8 is hardly faster than f32 here, if at all: {reason}"));
-    }
-    Ok((task, engine))
 }
 
 /// Reads a model, and says which of its outputs will be missing.

@@ -18,6 +18,8 @@ pub(crate) enum Language {
 
 impl Code {
     /// CUDA C, in which `entry` is an `extern "C" __global__` function. It needs NVRTC at run time.
+    ///
+    /// It has the types of `<stdint.h>`, and CUDA's headers from `CUDA_HOME`, `CUDA_PATH` or their usual places.
     pub fn cuda(source: impl Into<String>, entry: impl Into<String>) -> Self {
         let (source, entry) = (source.into(), entry.into());
         Self { language: Language::Cuda, source, entry, options: Vec::new() }
@@ -28,7 +30,7 @@ impl Code {
         Self { language: Language::Ptx, ..Self::cuda(source, entry) }
     }
 
-    /// Adds an option for NVRTC, such as `-DWIDTH=64` or `-I/usr/local/cuda/include`.
+    /// Adds an option for NVRTC, such as `-DWIDTH=64` or `-I/opt/cutlass/include`.
     pub fn option(mut self, option: impl Into<String>) -> Self {
         self.options.push(option.into());
         self

@@ -54,7 +54,7 @@ impl CudaBuilder {
 impl Cuda {
     /// The default options.
     pub fn builder() -> CudaBuilder {
-        CudaBuilder { streams: 8, slots: 64, max_idle_bytes: 1 << 30, max_pinned_bytes: 1 << 30 }
+        CudaBuilder { streams: 7, slots: 64, max_idle_bytes: 1 << 30, max_pinned_bytes: 1 << 30 }
     }
 
     /// [`CudaBuilder::open`], with the default options.
@@ -118,7 +118,8 @@ impl Cuda {
 #[async_trait]
 impl Device for Cuda {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new().slots(self.0.options.slots).memory(self.gpu().memory)
+        // One batch computes while the next is uploaded.
+        DeviceInfo::new().slots(self.0.options.slots).partial_batches(2).memory(self.gpu().memory)
     }
 
     async fn load(&self, program: &Program, context: &LoadContext<'_>) -> Result<Arc<dyn Kernel>> {

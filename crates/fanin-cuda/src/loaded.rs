@@ -1,5 +1,7 @@
 //! A program on a GPU, and one call's way through it.
 
+use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
@@ -7,6 +9,7 @@ use anyhow::{Context, Result};
 use fanin::{
     Call, Error, Health, Kernel, KernelInfo, LoadContext, Program, Reply, Tensor, async_trait,
 };
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::spawn_blocking;
 
@@ -20,13 +23,19 @@ use crate::stream::{Fence, Stream};
 
 /// A call whose outputs are over one part in this many of the memory replies only at its end.
 const EARLY_SHARE: u64 = 256;
+const MOST_KNOWN_SHAPES: usize = 4096;
 
 /// A call keeps its run, and so this, until its work has ended.
-pub(crate) struct Loaded {
+pub(crate) struct Loaded(Arc<Inner>);
+
+struct Inner {
     gpu: Arc<Gpu>,
     body: Arc<Body>,
     constants: Vec<Option<Arc<Constant>>>,
     info: KernelInfo,
+    /// For a closure, the hashes of the shapes that it has run with. Libraries such as cuBLAS choose their kernels by
+    /// shape, and block while they load one for the first time.
+    known_shapes: Option<Mutex<HashSet<u64>>>,
     _health: Arc<Health>,
 }
 
@@ -56,7 +65,28 @@ impl Loaded {
         }
         let info = KernelInfo::from(program).resident_in(gpu.space.clone());
         let info = gpu.peers.lock().iter().cloned().fold(info, KernelInfo::peer);
-        Ok(Self { gpu: gpu.clone(), body, constants, info, _health })
+        let known_shapes = matches!(payload, Payload::Closure { .. }).then(Mutex::default);
+        Ok(Self(Arc::new(Inner { gpu: gpu.clone(), body, constants, info, known_shapes, _health })))
+    }
+}
+
+impl Inner {
+    /// The hash of the call's shapes, if they may make its closure block.
+    fn new_shapes(&self, call: &Call) -> Option<u64> {
+        let (known, mut hasher) = (self.known_shapes.as_ref()?, DefaultHasher::new());
+        for index in 0..call.input_count() {
+            call.input(index).ok().map(|it| (it.dtype(), it.shape())).hash(&mut hasher);
+        }
+        Some(hasher.finish()).filter(|hash| !known.lock().contains(hash))
+    }
+
+    fn note_shapes(&self, hash: u64) {
+        for mut known in self.known_shapes.iter().map(Mutex::lock) {
+            if known.len() >= MOST_KNOWN_SHAPES {
+                known.clear();
+            }
+            known.insert(hash);
+        }
     }
 
     /// Enqueues the call's work. The receiver hears of its end, unless the reply need not wait for that.
@@ -67,6 +97,9 @@ impl Loaded {
         let mut sources = Sources::new();
         let enqueue = || {
             sources = located?;
+            if self.known_shapes.is_some() {
+                stream.raw.bind()?;
+            }
             fences(&call).try_for_each(|written| written.hold(stream))?;
             // SAFETY: the stream waits for the inputs' writers, and the job owns them and their copies.
             sources.iter().try_for_each(|source| unsafe { work.bring(source) })?;
@@ -130,12 +163,22 @@ async fn prepare(gpu: Arc<Gpu>, payload: &Payload) -> Result<Arc<Body>> {
 #[async_trait]
 impl Kernel for Loaded {
     fn info(&self) -> &KernelInfo {
-        &self.info
+        &self.0.info
     }
 
     async fn call(&self, call: Call) -> Result<Reply> {
-        let sources = inputs::locate(&self.gpu, &call, &self.constants).await;
-        let (reply, ended) = self.start(call, sources);
+        let sources = inputs::locate(&self.0.gpu, &call, &self.0.constants).await;
+        let (reply, ended) = match self.0.new_shapes(&call) {
+            None => self.0.start(call, sources),
+            Some(hash) => {
+                let inner = self.0.clone();
+                let started = spawn_blocking(move || inner.start(call, sources)).await?;
+                if started.0.is_ok() {
+                    self.0.note_shapes(hash);
+                }
+                started
+            }
+        };
         // Any step fails in a context that earlier work has lost, which only the watcher can tell.
         if let Some(ended) = ended {
             ended.await??;
@@ -144,7 +187,7 @@ impl Kernel for Loaded {
     }
 }
 
-impl Drop for Loaded {
+impl Drop for Inner {
     fn drop(&mut self) {
         self.gpu.discard(std::mem::replace(&mut self.body, Arc::new(|_| Ok(()))));
     }

@@ -9,13 +9,14 @@ pub struct CudaBuilder {
 }
 
 impl CudaBuilder {
-    /// How many independent calls can run at once, from 1 to 128. The default is 8.
+    /// How many independent calls can run at once, from 1 to 128. The default is 7, which with the stream for queues
+    /// fills the driver's 8 hardware queues. More need a higher `CUDA_DEVICE_MAX_CONNECTIONS`, or some wait for others.
     pub fn streams(self, streams: usize) -> Self {
         Self { streams, ..self }
     }
 
     /// How many calls may be enqueued at once. The default, 64, lets a long chain run without waiting for
-    /// the host. Priorities and batching act only on calls that wait, so they want few, such as 2.
+    /// the host. Priorities act only on calls that wait, for a slot or for a batch.
     pub fn slots(self, slots: usize) -> Self {
         Self { slots, ..self }
     }

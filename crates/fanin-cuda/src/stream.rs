@@ -74,7 +74,9 @@ impl Fence {
 
 impl Stream {
     pub(crate) fn new(driver: &Arc<dyn Driver>) -> Result<Arc<Self>> {
-        let (claimed, submitted, ended, state) = Default::default();
+        let (claimed, submitted, ended) = Default::default();
+        // The watcher needs an event only when the stream has no mark, so with this one it never has to make any.
+        let state = State { spare_events: vec![driver.event()?], ..State::default() }.into();
         let (raw, driver) = (driver.stream()?, driver.clone());
         Ok(Arc::new(Self { raw, driver, claimed, submitted, ended, state }))
     }
@@ -106,7 +108,7 @@ impl Stream {
     pub(crate) fn seal(&self) {
         let mut state = self.state.lock();
         if !state.jobs.is_empty() {
-            // If this fails, so does the watcher's own attempt, which reports it.
+            // Without a mark they only end later. The watcher finds out if the GPU is lost.
             _ = self.mark_for(self.submitted.load(Acquire), &mut state);
         }
     }

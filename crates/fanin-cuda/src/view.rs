@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop};
+use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, SyncOnDrop, result};
 use fanin::Tensor;
 
 use crate::driver::RawStream;
@@ -55,6 +56,18 @@ impl<'a, T> Output<'a, T> {
 /// The device orders all work on these itself, so cudarc has nothing to record.
 const UNTRACKED: SyncOnDrop<'static> = SyncOnDrop::Record(None);
 
+/// The memory is reused once the call's own stream has finished with it, whatever another stream still does. cudarc's
+/// traits have no way to fail but a panic, which fails the call.
+fn check_stream(own: &dyn RawStream, given: &CudaStream) {
+    let own = own.cudarc().expect("only a simulated stream is not cudarc's");
+    // For a copy to another GPU, cudarc passes the source's stream, but has bound the other's context.
+    let is_bound = result::ctx::get_current().is_ok_and(|it| it == Some(own.context().cu_ctx()));
+    assert!(
+        ptr::eq(given, &**own) && is_bound,
+        "a call's memory may be used only on `Work::stream`"
+    );
+}
+
 macro_rules! readable {
     ($view:ident) => {
         impl<T> $view<'_, T> {
@@ -81,7 +94,8 @@ macro_rules! readable {
         }
 
         impl<T> DevicePtr<T> for $view<'_, T> {
-            fn device_ptr<'a>(&'a self, _: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+            fn device_ptr<'a>(&'a self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+                check_stream(self.stream, stream);
                 (self.address, UNTRACKED)
             }
         }
@@ -92,7 +106,8 @@ readable!(Input);
 readable!(Output);
 
 impl<T> DevicePtrMut<T> for Output<'_, T> {
-    fn device_ptr_mut<'a>(&'a mut self, _: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+    fn device_ptr_mut<'a>(&'a mut self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        check_stream(self.stream, stream);
         (self.address, UNTRACKED)
     }
 }

@@ -21,7 +21,8 @@ use crate::{Input, Launch, Output};
 
 /// A [closure](crate::closure)'s view of one call: its stream, its inputs on the GPU, and memory.
 ///
-/// All of it is valid for work that the closure enqueues on [`Work::stream`], and for nothing else.
+/// All of it is valid for work that the closure enqueues on [`Work::stream`], and for nothing else. Giving an
+/// [`Input`] or an [`Output`] to another stream fails the call.
 pub struct Work<'a> {
     gpu: &'a Gpu,
     pub(crate) raw: &'a dyn RawStream,

@@ -22,7 +22,8 @@
 //! ```
 //!
 //! # Features
-//! `remote` is the device, `tls` lets it use `https://`, and `server` is the server. All are on by default.
+//! `remote` is the device, `server` is the server, and `tls` gives both TLS. These are on by default. `opentelemetry`
+//! joins the spans that `tracing-opentelemetry` exports with those of clients and servers.
 
 #![forbid(unsafe_code)]
 #![cfg_attr(
@@ -41,5 +42,9 @@ mod wire;
 
 #[cfg(feature = "remote")]
 pub use remote::{Endpoints, Remote, model, model_version};
+#[cfg(all(feature = "server", feature = "tls"))]
+pub use server::Tls;
 #[cfg(feature = "server")]
-pub use server::{Accepted, GrpcService, Listeners, Refusal, RefusalKind, Server, ServerBuilder};
+pub use server::{
+    Accepted, GrpcService, Listeners, Refusal, RefusalKind, Repository, Server, ServerBuilder,
+};

@@ -5,8 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use fanin::{
-    Call, Error, ErrorKind, Kernel, KernelInfo, LoadContext, MemoryBudget, MemoryReservation,
-    Reply, Workers, async_trait,
+    Call, Error, ErrorKind, Health, Kernel, KernelInfo, LoadContext, MemoryBudget,
+    MemoryReservation, Reply, Workers, async_trait,
 };
 
 use crate::{Model, coupling, signature};
@@ -15,6 +15,11 @@ use crate::{Model, coupling, signature};
 pub(crate) trait Engine: Send + Sync + 'static {
     /// The work for one call, and what is dropped when nobody waits for that work any more.
     fn prepare(self: Arc<Self>) -> anyhow::Result<(impl Work, impl Send)>;
+
+    /// Why its device can do no more work, if that is so. It is asked after a call has failed, and may block.
+    fn fault(&self) -> Option<anyhow::Error> {
+        None
+    }
 }
 
 pub(crate) trait Work: FnOnce(&mut Call) -> anyhow::Result<Reply> + Send + 'static {}
@@ -31,7 +36,12 @@ pub(crate) async fn load<E: Engine>(
     let loaded = context.share(key, bytes, || Loaded::open(model, budget, open)).await?;
     let info =
         KernelInfo::from(loaded.model.signature().clone()).with_coupled_rows(loaded.couples_rows);
-    Ok(Arc::new(ModelKernel { loaded, info, workers: context.workers()? }))
+    Ok(Arc::new(ModelKernel {
+        loaded,
+        info,
+        workers: context.workers()?,
+        health: context.health(),
+    }))
 }
 
 /// What all kernels of one model on one device share.
@@ -75,6 +85,7 @@ impl<E: Engine> Loaded<E> {
 struct ModelKernel<E> {
     loaded: Arc<Loaded<E>>,
     workers: Workers,
+    health: Health,
     info: KernelInfo,
 }
 
@@ -86,8 +97,13 @@ impl<E: Engine> Kernel for ModelKernel<E> {
 
     async fn call(&self, call: Call) -> anyhow::Result<Reply> {
         let (work, _while_wanted) = self.loaded.engine.clone().prepare()?;
-        let model = self.loaded.model.clone();
-        self.workers.run(call, move |call| run(&model, work, call)).await
+        let (loaded, health) = (self.loaded.clone(), self.health.clone());
+        let blame =
+            move |error, engine: &E| engine.fault().map_or(error, |it| health.fail(it).into());
+        let work = move |call: &mut Call| {
+            run(&loaded.model, work, call).map_err(|it| blame(it, &loaded.engine))
+        };
+        self.workers.run(call, work).await
     }
 }
 
@@ -110,10 +126,21 @@ fn run(model: &Model, work: impl Work, call: &mut Call) -> anyhow::Result<Reply>
     }
 }
 
+/// The driver's name for that error.
+pub(crate) const GPU_LACKS_MEMORY: &str = "CUDA_ERROR_OUT_OF_MEMORY";
+
+pub(crate) fn gpu_lacks_memory() -> anyhow::Error {
+    Error::new(ErrorKind::OutOfMemory, "not enough memory on the GPU").into()
+}
+
 /// The error for a panic in an engine.
 fn crashed(panic: &(dyn Any + Send)) -> anyhow::Error {
     let text = panic.downcast_ref::<String>().map(String::as_str);
     let text = text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message");
+    // tract unwraps the result of an allocation.
+    if text.contains(GPU_LACKS_MEMORY) {
+        return gpu_lacks_memory();
+    }
     let message = format!(
         "the engine met an internal error ({text}); another device may run the model, such as \
          `--device ort`"
@@ -134,6 +161,8 @@ mod tests {
         PanicsInLoad,
         PanicsInCall,
         LacksMemory,
+        LacksGpuMemory,
+        LosesGpu,
     }
 
     #[async_trait]
@@ -146,8 +175,8 @@ mod tests {
             let (fault, budget) = (*self, context.memory().clone());
             let open = move |_: &Model| match fault {
                 Self::PanicsInLoad => panic!("a bug"),
-                Self::PanicsInCall => Ok(fault),
                 Self::LacksMemory => Ok(budget.hold(u64::MAX).map(|_| fault)?),
+                _ => Ok(fault),
             };
             load(for_load(program, context).await?, context, open).await
         }
@@ -155,7 +184,12 @@ mod tests {
 
     impl Engine for Faulty {
         fn prepare(self: Arc<Self>) -> anyhow::Result<(impl Work, impl Send)> {
-            Ok((|call: &mut Call| panic!("a bug in {}", call.node()), ()))
+            let detail = if let Self::LacksGpuMemory = *self { GPU_LACKS_MEMORY } else { "" };
+            Ok((move |call: &mut Call| panic!("a bug in {} {detail}", call.node()), ()))
+        }
+
+        fn fault(&self) -> Option<anyhow::Error> {
+            matches!(self, Self::LosesGpu).then(|| anyhow::anyhow!("an illegal address"))
         }
     }
 
@@ -171,6 +205,8 @@ mod tests {
             (Faulty::PanicsInLoad, ErrorKind::Panicked, "a bug"),
             (Faulty::PanicsInCall, ErrorKind::Panicked, "a bug in"),
             (Faulty::LacksMemory, ErrorKind::OutOfMemory, "not enough memory"),
+            (Faulty::LacksGpuMemory, ErrorKind::OutOfMemory, "on the GPU"),
+            (Faulty::LosesGpu, ErrorKind::DeviceLost, "an illegal address"),
         ] {
             let executor =
                 Executor::builder().memory(1 << 20).device("onnx", fault).build().unwrap();
@@ -179,8 +215,10 @@ mod tests {
                 async { executor.load(&graph).await?.run(request).await }.await.unwrap_err();
             let message = error.to_string();
             assert_eq!(error.kind(), kind, "{message}");
+            let is_lost = executor.devices()[0].fault.is_some();
+            assert_eq!(is_lost, kind == ErrorKind::DeviceLost);
             assert!(
-                message.contains(path.to_str().unwrap()) && message.contains(cause),
+                (is_lost || message.contains(path.to_str().unwrap())) && message.contains(cause),
                 "{message}"
             );
         }

@@ -30,6 +30,8 @@ mod diagnosis;
 mod embedded;
 mod external;
 #[cfg(any(feature = "ort", feature = "tract"))]
+mod gpu;
+#[cfg(any(feature = "ort", feature = "tract"))]
 mod hints;
 mod identity;
 mod kernel;

@@ -60,14 +60,19 @@ impl Model {
         read().map_err(|cause| in_file(&label, &cause))
     }
 
-    /// Whether `file` is the model's own, or one that its weights are still in.
-    pub fn reads(&self, file: impl AsRef<Path>) -> bool {
-        let Ok(file) = file.as_ref().canonicalize() else { return false };
+    /// The model's own file, and those that its weights are still in.
+    pub fn files(&self) -> Vec<PathBuf> {
         let mut proto = self.proto().clone();
         let weights =
             proto.weights_mut().into_iter().filter_map(|it| Some(it.stored.as_ref()?.path()));
         let files: HashSet<_> = weights.chain([self.path()]).collect();
-        files.into_iter().any(|own| own.canonicalize().is_ok_and(|own| own == file))
+        files.into_iter().map(Into::into).collect()
+    }
+
+    /// Whether `file` is one of [those](Model::files).
+    pub fn reads(&self, file: impl AsRef<Path>) -> bool {
+        let Ok(file) = file.as_ref().canonicalize() else { return false };
+        self.files().iter().any(|own| own.canonicalize().is_ok_and(|own| own == file))
     }
 
     pub(crate) fn new(label: String, path: &Path, proto: proto::Model) -> anyhow::Result<Self> {

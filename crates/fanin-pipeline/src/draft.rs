@@ -2,18 +2,44 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use parking_lot::Mutex;
 use tempfile::NamedTempFile;
+
+/// The files of all drafts, or `None` once they have been abandoned.
+static OPEN: Mutex<Option<Vec<PathBuf>>> = Mutex::new(Some(Vec::new()));
 
 /// A file that appears whole or not at all. It is written beside its place, and removed if dropped.
 #[derive(Debug)]
 pub struct Draft {
     file: NamedTempFile,
+    _listed: Listed,
     /// As given, and with links followed.
     path: PathBuf,
     target: PathBuf,
 }
 
+/// A file's place in [`OPEN`].
+#[derive(Debug)]
+struct Listed(PathBuf);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        OPEN.lock().iter_mut().for_each(|open| open.retain(|path| *path != self.0));
+    }
+}
+
 impl Draft {
+    /// Removes the files of all drafts and lets no more start, for a process that a signal is about to end. Returns how
+    /// many there were. This blocks.
+    pub fn abandon_all() -> usize {
+        OPEN.lock()
+            .take()
+            .iter()
+            .flatten()
+            .filter(|path| std::fs::remove_file(path).is_ok())
+            .count()
+    }
+
     /// Starts the file that will be at `path`. This blocks.
     ///
     /// # Errors
@@ -25,11 +51,18 @@ impl Draft {
             let target = path.canonicalize().or_else(|_| std::path::absolute(path))?;
             ensure!(target.is_file() || !target.exists(), "it is not a regular file");
             let folder = target.parent().context("it is not a regular file")?;
-            let file = tempfile::Builder::new().make_in(folder, |draft| File::create_new(draft))?;
+            let (file, _listed) = {
+                let mut open = OPEN.lock();
+                let open = open.as_mut().context("the process is ending")?;
+                let file =
+                    tempfile::Builder::new().make_in(folder, |draft| File::create_new(draft))?;
+                let listed = Listed(open.push_mut(file.path().into()).clone());
+                (file, listed)
+            };
             if let Ok(old) = target.metadata() {
                 file.as_file().set_permissions(old.permissions())?;
             }
-            Ok(Self { file, path: path.into(), target })
+            Ok(Self { file, _listed, path: path.into(), target })
         };
         create().with_context(|| cannot_write(path))
     }

@@ -86,9 +86,13 @@ impl<R: BufRead> Lines<R> {
             let starts_character = |&at: &usize| line.get(at).is_none_or(|it| it & 0xc0 != 0x80);
             line = &line[..(longest..last_cut).find(starts_character).unwrap_or(last_cut)];
         }
-        // UTF-16 is full of NULs, and often valid as UTF-8.
-        let line = str::from_utf8(line).ok().filter(|line| !line.contains('\0'));
-        let line = line.with_context(|| format!("line {number} is not UTF-8"))?;
+        let line =
+            str::from_utf8(line).ok().with_context(|| format!("line {number} is not UTF-8"))?;
+        // UTF-16 is often valid as UTF-8.
+        ensure!(
+            !line.contains('\0'),
+            "line {number} has a NUL character, as a binary file or one in UTF-16 has"
+        );
         Ok((self.text.is_some() || !line.is_empty()).then(|| line.to_owned()))
     }
 }
@@ -147,6 +151,6 @@ mod tests {
     #[test]
     fn another_encoding_is_refused_by_line() {
         assert_eq!(lines(b"tea\ncaf\xe9\n").unwrap_err().to_string(), "line 2 is not UTF-8");
-        assert_eq!(lines(b"t\0\n\0").unwrap_err().to_string(), "line 1 is not UTF-8");
+        assert!(lines(b"t\0\n\0").unwrap_err().to_string().starts_with("line 1 has a NUL"));
     }
 }

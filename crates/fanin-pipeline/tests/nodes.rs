@@ -123,7 +123,7 @@ async fn a_mistake_is_named_with_its_line() {
         (
             "[\"either\"]",
             "[\"either\", \"flip\"]",
-            r#":16: node "probabilities": it has only 1 inputs"#,
+            r#":16: node "probabilities": it is given 2 inputs, and has only ["scores"]"#,
         ),
         (
             "[\"either\"]",

@@ -5,7 +5,7 @@ mod request;
 
 use axum::response::IntoResponse;
 use axum::response::sse::{Event, KeepAlive, Sse};
-use fanin_models::{Completion, CompletionStream, Generator, PendingCompletion, TaskKind};
+use fanin_models::{Completion, CompletionStream, Generator, TaskKind};
 use fanin_oip::{Accepted, Refusal, RefusalKind};
 use futures::future::try_join_all;
 use futures::stream::{self, BoxStream, SelectAll};
@@ -51,8 +51,7 @@ async fn generate(exchange: Exchange, route: Route) -> Answer {
     let writer = Writer::new(route, generator.task().name(), request.choices_of_each());
     check_size(request.choices_of_each().min(request::MOST_CHOICES))?;
     let calls = request.into_calls(route, &generator)?.into_iter();
-    let calls = calls
-        .map(|call| exchange.request.tenant().into_iter().fold(call, PendingCompletion::tenant));
+    let calls = calls.map(|call| call.with(|request| exchange.request.apply(request)));
     if !is_streamed {
         let completions = try_join_all(calls.map(IntoFuture::into_future)).await?;
         let tokens = completions.iter().map(|it| it.tokens.len()).sum();

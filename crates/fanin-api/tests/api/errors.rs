@@ -122,7 +122,7 @@ async fn bad_input_gets_its_apis_status_and_body() {
         for body in [&b"{"[..], b"", b"{\"input\": \"\xff\"}", br#"{"input": "\ud800"}"#] {
             assert_eq!(refusal(path, client.send(Request::post(path), body).await).0, status);
         }
-        let compressed = Request::post(path).header("content-encoding", "gzip");
+        let compressed = Request::post(path).header("content-encoding", "br");
         assert_eq!(refusal(path, client.send(compressed, "{}").await).0, 415);
     }
     let webp =

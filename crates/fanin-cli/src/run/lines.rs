@@ -96,11 +96,7 @@ impl Text {
         let graph = plan.graph();
         let tally = match &mut draft {
             None => write(results, &graph, io::stdout(), &progress).await,
-            Some(draft) => tokio::select! {
-                tally = write(results, &graph, draft.file(), &progress) => tally,
-                // Returning removes the draft.
-                () = crate::stop::signal_to_stop()? => bail!("interrupted, so nothing is saved"),
-            },
+            Some(draft) => write(results, &graph, draft.file(), &progress).await,
         };
         let Tally { lines, failures, first_failure } = match tally {
             Err(error)

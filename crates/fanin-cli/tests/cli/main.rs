@@ -4,11 +4,15 @@
 mod check;
 mod devices;
 mod fallback;
+#[cfg(unix)]
+mod interrupted;
 mod limits;
 mod lines;
 mod partition;
+mod reload;
 mod run;
 mod serve;
+mod served;
 mod support;
 mod tasks;
 mod views;

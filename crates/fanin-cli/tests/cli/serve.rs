@@ -1,38 +1,10 @@
 //! `fanin serve`, and pipelines that use it.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
+use crate::served::Served;
 use crate::support::{FANIN, Folder};
-
-/// Killed when dropped.
-struct Served {
-    child: Child,
-    grpc: String,
-}
-
-impl Served {
-    fn start(folder: &Folder, targets: &[&str]) -> Self {
-        let mut command = Command::new(FANIN);
-        command.current_dir(&folder.0).arg("serve").args(targets).args(["--grpc", "0"]);
-        let mut child =
-            command.env("FANIN_TOKEN", "sesame").stderr(Stdio::piped()).spawn().unwrap();
-        let line = BufReader::new(child.stderr.take().unwrap()).lines().next().unwrap().unwrap();
-        assert!(line.contains("gRPC on http://127.0.0.1:"), "{line}");
-        Self { child, grpc: line.rsplit(' ').next().unwrap().into() }
-    }
-
-    fn as_device(&self) -> String {
-        format!("kind = \"remote\"\nendpoints = \"{}\"\ntoken_env = \"TOKEN\"", self.grpc)
-    }
-}
-
-impl Drop for Served {
-    fn drop(&mut self) {
-        _ = (self.child.kill(), self.child.wait());
-    }
-}
 
 fn run_with(folder: &Folder, token: &str, arguments: &str) -> (i32, String, String) {
     folder.run(Command::new(FANIN).env("TOKEN", token), arguments)
@@ -102,13 +74,7 @@ fn a_remote_step_takes_its_signature_from_the_server() {
 #[test]
 fn sigterm_exits_0() {
     let mut served = Served::start(&Folder::new(), &["add.onnx"]);
-    assert!(
-        Command::new("sh")
-            .args(["-c", &format!("kill -TERM {}", served.child.id())])
-            .status()
-            .unwrap()
-            .success()
-    );
+    served.signal("TERM");
     assert_eq!(served.child.wait().unwrap().code(), Some(0));
 }
 

@@ -1,14 +1,14 @@
 //! From CUDA C or PTX to a function on a GPU.
 
-use std::ffi::{CStr, CString, c_char, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use cudarc::driver::sys::{self, CUjit_option, CUresult};
 use cudarc::driver::{CudaContext, DriverError, result};
-use cudarc::nvrtc;
 
-use super::discover::explain;
+use super::discover::{driver_version, explain};
+use super::nvrtc::Nvrtc;
 use super::{Function, GpuInfo};
 use crate::Code;
 use crate::code::Language;
@@ -19,7 +19,8 @@ pub(super) fn load(context: &Arc<CudaContext>, info: &GpuInfo, code: &Code) -> R
     let mut texts = [&code.source, &code.entry].into_iter().chain(&code.options);
     ensure!(!texts.any(|text| text.contains('\0')), "the code holds a NUL character");
     let image = match code.language {
-        Language::Cuda => compile(code, info)?,
+        Language::Cuda => Nvrtc::find(driver_version()? / 1000, info.capability)?
+            .compile(code, info.capability)?,
         Language::Ptx => CString::new(&*code.source)?.into_bytes_with_nul(),
     };
     let module = Module::load(context, &image)?;
@@ -33,44 +34,6 @@ pub(super) fn load(context: &Arc<CudaContext>, info: &GpuInfo, code: &Code) -> R
             )
         }
         Err(cause) => Err(explain(cause)),
-    }
-}
-
-/// Machine code, since a driver refuses the PTX of a newer NVRTC. An option may still ask for PTX.
-fn compile(code: &Code, info: &GpuInfo) -> Result<Vec<u8>> {
-    // SAFETY: loads NVRTC's library, whose initialisers are trusted like any library's.
-    let has_compiler = unsafe { nvrtc::sys::is_culib_present() };
-    ensure!(has_compiler, "CUDA C needs NVRTC, and libnvrtc cannot be loaded; PTX would not");
-    let (major, minor) = info.capability;
-    let target = format!("--gpu-architecture=sm_{major}{minor}");
-    let has_target =
-        |option: &String| ["-arch", "--gpu-arch"].iter().any(|it| option.starts_with(it));
-    let target = (!code.options.iter().any(has_target)).then_some(target);
-    let options: Vec<_> = target.into_iter().chain(code.options.iter().cloned()).collect();
-    let (source, name) =
-        (CString::new(&*code.source)?, CString::new(format!("{}.cu", code.entry))?);
-    let program = nvrtc::result::create_program(&source, Some(&name))?;
-    let bytes = |text: Vec<c_char>| text.into_iter().map(|char| char as u8).collect::<Vec<_>>();
-    // SAFETY: `program` and its source live until it is destroyed, and the buffer has the size that it gives.
-    unsafe {
-        let build = || {
-            if nvrtc::result::compile_program(program, &options).is_err() {
-                let log = bytes(nvrtc::result::get_program_log(program)?);
-                let log = CStr::from_bytes_until_nul(&log)?.to_string_lossy();
-                bail!("the CUDA C does not compile:\n{}", log.trim_end());
-            }
-            let mut size = 0;
-            nvrtc::sys::nvrtcGetCUBINSize(program, &mut size).result()?;
-            if size == 0 {
-                return Ok(bytes(nvrtc::result::get_ptx(program)?));
-            }
-            let mut cubin = vec![0_u8; size];
-            nvrtc::sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result()?;
-            Ok(cubin)
-        };
-        let image = build();
-        _ = nvrtc::result::destroy_program(program);
-        image
     }
 }
 

@@ -29,9 +29,7 @@ pub fn gpus() -> Result<Vec<GpuInfo>> {
     // SAFETY: loads the driver's library, whose initialisers are trusted like any library's.
     let has_driver = unsafe { sys::is_culib_present() };
     ensure!(has_driver, "there is no NVIDIA driver: its library, libcuda, cannot be loaded");
-    let mut version = 0;
-    // SAFETY: writes one integer. Every driver has this function.
-    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(explain)?;
+    let version = driver_version()?;
     ensure!(
         version >= OLDEST_DRIVER,
         "the NVIDIA driver is too old: it is for CUDA {}.{}, and 12.0 or later is needed",
@@ -46,6 +44,13 @@ pub fn gpus() -> Result<Vec<GpuInfo>> {
         Ok(count) => count,
     };
     (0..count).map(|ordinal| describe(ordinal).map_err(explain)).collect()
+}
+
+pub(super) fn driver_version() -> Result<i32> {
+    let mut version = 0;
+    // SAFETY: writes one integer. Every driver has this function.
+    unsafe { sys::cuDriverGetVersion(&mut version) }.result().map_err(explain)?;
+    Ok(version)
 }
 
 fn describe(ordinal: i32) -> Result<GpuInfo, DriverError> {

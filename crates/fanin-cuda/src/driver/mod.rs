@@ -3,6 +3,7 @@
 mod compile;
 mod discover;
 mod native;
+mod nvrtc;
 
 use std::any::Any;
 use std::ffi::c_void;
@@ -69,6 +70,9 @@ pub(crate) trait Driver: Send + Sync + 'static {
 
 /// A queue of work that the GPU does in order. No method waits for it.
 pub(crate) trait RawStream: Send + Sync + 'static {
+    /// Makes its context this thread's, in which libraries such as cuDNN then work.
+    fn bind(&self) -> Result<()>;
+
     fn record(&self, event: Event) -> Result<()>;
 
     /// Holds later work until the event's recording as of now is reached. It may be another GPU's.

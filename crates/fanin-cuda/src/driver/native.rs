@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use cudarc::cublas::{self, CudaBlas};
 use cudarc::driver::sys::{self, CUevent, CUfunction, CUresult};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, LaunchConfig, result};
+use fanin::{Error, ErrorKind};
 use parking_lot::Mutex;
 
 use super::discover::explain;
@@ -89,7 +90,12 @@ impl Driver for Native {
 
     fn event(&self) -> Result<Event> {
         let create = || result::event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING);
-        let event = within(&self.context, create).map_err(explain)?;
+        let event = within(&self.context, create).map_err(|cause| match cause.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                Error::new(ErrorKind::OutOfMemory, "not enough memory for an event").into()
+            }
+            _ => explain(cause),
+        })?;
         Ok(*self.events.lock().push_mut(Event(event as usize)))
     }
 
@@ -149,6 +155,10 @@ impl NativeStream {
 }
 
 impl RawStream for NativeStream {
+    fn bind(&self) -> Result<()> {
+        self.enqueue(|_| Ok(()))
+    }
+
     fn record(&self, event: Event) -> Result<()> {
         // SAFETY: whoever holds a stream holds its driver, and so its events.
         self.enqueue(|stream| unsafe { result::event::record(event.0 as CUevent, stream) })
@@ -210,8 +220,7 @@ impl RawStream for NativeStream {
     }
 
     fn with_blas(&self, body: &mut dyn FnMut(&CudaBlas) -> Result<()>) -> Result<()> {
-        // cuBLAS works in whichever context is current.
-        self.enqueue(|_| Ok(()))?;
+        self.bind()?;
         let mut blas = self.blas.lock();
         if let Some(blas) = &*blas {
             return body(blas);

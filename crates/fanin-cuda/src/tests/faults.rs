@@ -110,3 +110,29 @@ async fn what_a_gpu_cannot_run_or_hold_is_refused() {
     let message = r#"node "a": input 0: a GPU cannot hold byte strings"#;
     assert_eq!((error.kind(), error.to_string().as_str()), (ErrorKind::InvalidInput, message));
 }
+
+#[tokio::test]
+async fn a_gpu_that_can_make_no_more_events_is_not_lost() {
+    let rig = Rig::new(&twice("add")).await;
+    rig.sim.lock().has_room_for_events = false;
+    for result in join_all((0..20).map(|_| rig.plan.run(x([1.0_f32])))).await {
+        assert_eq!(y(result), [2.0]);
+    }
+    rig.plan.check_ready().unwrap();
+}
+
+#[tokio::test]
+async fn a_closure_meets_new_shapes_off_the_runtimes_workers() {
+    let (sender, threads) = std::sync::mpsc::channel();
+    let closure = crate::closure(move |work| {
+        sender.send(std::thread::current().id())?;
+        work.output::<f32>([1]).map(drop)
+    });
+    let rig =
+        Rig::new(&from_x_to_y(|graph, x| graph.node("own", closure).on("gpu").input(x).output()))
+            .await;
+    for (len, is_new) in [(1, true), (1, false), (2, true), (1, false)] {
+        rig.plan.run(x(vec![1.0_f32; len])).await.unwrap();
+        assert_eq!(threads.recv().unwrap() != std::thread::current().id(), is_new);
+    }
+}

@@ -27,6 +27,7 @@ pub struct Machine {
     pub is_paused: bool,
     pub is_lost: bool,
     pub allows_peers: bool,
+    pub has_room_for_events: bool,
     /// The stream of each launch so far.
     pub launches: Vec<usize>,
     pub records: usize,
@@ -58,6 +59,7 @@ impl Sim {
             is_paused: false,
             is_lost: false,
             allows_peers: true,
+            has_room_for_events: true,
             launches: Vec::new(),
             records: 0,
             waits: 0,
@@ -181,6 +183,7 @@ impl Driver for SimGpu {
     }
 
     fn event(&self) -> Result<Event> {
+        anyhow::ensure!(self.sim.lock().has_room_for_events, "out of memory");
         let events = &mut self.sim.unless_lost()?.events;
         events.push(None);
         Ok(Event(events.len() - 1))
@@ -229,6 +232,10 @@ impl SimStream {
 }
 
 impl RawStream for SimStream {
+    fn bind(&self) -> Result<()> {
+        self.sim.unless_lost().map(drop)
+    }
+
     fn record(&self, event: Event) -> Result<()> {
         self.push(|machine| {
             machine.records += 1;

@@ -130,3 +130,36 @@ async fn on_two_gpus_a_tensor_goes_peer_to_peer() {
     assert_eq!(apply(&plan, floats(1.0, 1 << 20)).await.unwrap(), floats(4.0, 1 << 20));
     assert_eq!((first.stats().downloads, second.stats().peer_copies), (0, 2));
 }
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn on_gpu_a_calls_memory_is_refused_to_another_stream() {
+    let forked = fanin_cuda::closure(|work| {
+        Ok(work.stream().fork()?.memset_zeros(&mut work.output::<f32>([1])?)?)
+    });
+    let plan = executor(&Cuda::open(0).unwrap()).load(&doubling(&forked, &["gpu"])).await.unwrap();
+    let error = apply(&plan, floats(1.0, 1)).await.unwrap_err();
+    assert!(error.to_string().contains("only on `Work::stream`"), "{error}");
+}
+
+#[tokio::test]
+#[ignore = "needs a GPU"]
+async fn on_gpu_a_closure_has_its_context_though_nothing_is_copied_or_zeroed() {
+    use fanin_cuda::cudarc::driver::result::ctx;
+    let cuda = Cuda::open(0).unwrap();
+    let check = fanin_cuda::closure(|work| {
+        anyhow::ensure!(ctx::get_current()? == Some(work.stream().context().cu_ctx()));
+        // SAFETY: no context is always allowed, and an empty output has nothing to write.
+        unsafe {
+            ctx::set_current(std::ptr::null_mut())?;
+            work.unzeroed_output::<f32>([0]).map(drop)
+        }
+    });
+    let plan = executor(&cuda).load(&doubling(&add(), &["gpu"])).await.unwrap();
+    let request = Request::new().input("x", floats(1.0, 1)).leave_on_device();
+    let resident: Tensor = plan.run(request).await.unwrap().take("y").unwrap();
+    let plan = executor(&cuda).load(&doubling(&check, &["gpu"])).await.unwrap();
+    for _ in 0..3 {
+        plan.run(Request::new().input("x", resident.clone()).leave_on_device()).await.unwrap();
+    }
+}

@@ -75,7 +75,10 @@ impl Stepper {
     }
 }
 
-fn choose_all(pool: &Pool, draws: &[Option<(Arc<Mutex<Sampler>>, Tensor)>]) -> Outcomes {
+/// A sequence's sampler, and the logits that it chooses from.
+type Draw = (Arc<Mutex<Sampler>>, Tensor);
+
+fn choose_all(pool: &Pool, draws: &[Option<Draw>]) -> Outcomes {
     let width = draws.iter().flatten().next().map_or(0, |(_, logits)| logits.len());
     let mut all: Vec<_> = draws.iter().map(|draw| (draw, Ok(None))).collect();
     pool.parallel_chunks(

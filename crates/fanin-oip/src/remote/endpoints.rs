@@ -5,12 +5,16 @@ use std::time::Duration;
 use anyhow::{Context, bail, ensure};
 use fanin::ExecutorBuilder;
 use http::{HeaderMap, HeaderName, HeaderValue, Uri};
+use tonic::transport::Endpoint;
 
 use super::Remote;
 use super::link::{Link, Options};
-use super::tls::Tls;
-use super::transport::Address;
 use crate::wire::MAX_MESSAGE_BYTES;
+
+/// Probes have a connection of their own, so only TCP's keep-alive shows that the one for calls has been cut. That of
+/// HTTP/2 will not do, as gRPC's own servers close a connection that pings often.
+const KEEPALIVE: Duration = Duration::from_secs(15);
+const WINDOW: u32 = 8 << 20;
 
 /// Servers that hold the same models, and how to reach them. `Debug` shows no header.
 #[derive(Clone)]
@@ -56,8 +60,7 @@ impl Endpoints {
         self
     }
 
-    /// Has at most `slots` calls at each server. The default is 32. Priorities and batching act only on
-    /// calls that wait, so they want about as many as the server works on at once.
+    /// Has at most `slots` calls at each server. The default is 32.
     pub fn slots(mut self, slots: usize) -> Self {
         self.slots = slots;
         self
@@ -117,7 +120,7 @@ impl Endpoints {
             .fold(builder, |builder, device| builder.device(name, device)))
     }
 
-    fn endpoint(&self, address: &str) -> anyhow::Result<Address> {
+    fn endpoint(&self, address: &str) -> anyhow::Result<Endpoint> {
         // Checked before an error repeats the address.
         ensure!(
             !address.contains(['@', '?']),
@@ -132,16 +135,45 @@ impl Endpoints {
         let uri = uri.with_context(|| {
             format!("expected an endpoint such as http://127.0.0.1:8001, not {address:?}")
         })?;
-        let tls = match (uri.scheme_str(), self.ca_certificate.as_deref()) {
-            (Some("https"), pem) => Some(Tls::new(pem)?),
-            (Some("http"), None) => None,
+        let endpoint = Endpoint::from(uri.clone())
+            .tcp_keepalive(Some(KEEPALIVE))
+            .tcp_keepalive_interval(Some(KEEPALIVE / 3))
+            .initial_stream_window_size(WINDOW)
+            .initial_connection_window_size(WINDOW);
+        match (uri.scheme_str(), self.ca_certificate.as_deref()) {
+            (Some("https"), pem) => with_tls(endpoint, pem),
+            (Some("http"), None) => Ok(endpoint),
             (Some("http"), Some(_)) => {
                 bail!("a certificate is given, but {address} is not https://")
             }
             _ => bail!("{address} is neither http:// nor https://"),
-        };
-        Ok(Address { uri, tls })
+        }
     }
+}
+
+/// Trusts the certificates in `pem`, or else the system's.
+#[cfg(feature = "tls")]
+fn with_tls(endpoint: Endpoint, pem: Option<&[u8]>) -> anyhow::Result<Endpoint> {
+    use tokio_rustls::rustls::pki_types::CertificateDer;
+    use tokio_rustls::rustls::pki_types::pem::PemObject;
+    use tonic::transport::{Certificate, ClientTlsConfig};
+
+    let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+    let config = ClientTlsConfig::new().domain_name(host);
+    let config = match pem {
+        Some(pem) => {
+            // tonic would take it, and trust nobody.
+            CertificateDer::from_pem_slice(pem).context("the given PEM has no CA certificate")?;
+            config.ca_certificate(Certificate::from_pem(pem))
+        }
+        None => config.with_native_roots(),
+    };
+    Ok(endpoint.tls_config(config)?)
+}
+
+#[cfg(not(feature = "tls"))]
+fn with_tls(_: Endpoint, _: Option<&[u8]>) -> anyhow::Result<Endpoint> {
+    bail!("https:// needs the feature `tls`")
 }
 
 /// A port that is out of range parses as none.

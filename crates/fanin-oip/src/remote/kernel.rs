@@ -9,17 +9,18 @@ use fanin::{
     Call, Data, Error, ErrorKind, Kernel, KernelInfo, Port, Priority, Reply, Signature, Tensor,
     async_trait,
 };
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 use prost::Message;
 use tokio::time::Instant;
-use tonic::{Code, Status};
+use tonic::{Code, Status, TimeoutExpired};
 
 use super::Model;
-use super::link::{INFER, Link};
+use super::link::{INFER, Link, is_caused_by};
 use super::probe::Watch;
 use crate::wire::messages::{Choice, InferRequest, InferResponse, Parameter, RequestedOutput};
 use crate::wire::{
-    FAILURES, LONGEST_TENANT, MOST_FAILURES, clip, decode_bounded, from_grpc, sized, to_grpc,
+    FAILURES, LONGEST_TENANT, MOST_FAILURES, TENANT, clip, decode_bounded, from_grpc, sized,
+    to_grpc, trace,
 };
 
 const RAW_OUTPUTS: u32 = 6;
@@ -27,6 +28,7 @@ const RAW_OUTPUTS: u32 = 6;
 pub(super) struct RemoteKernel {
     pub(super) link: Arc<Link>,
     pub(super) model: Model,
+    pub(super) lowest_priority: u64,
     pub(super) info: KernelInfo,
     pub(super) _watch: Arc<Watch>,
 }
@@ -50,9 +52,14 @@ impl Kernel for RemoteKernel {
         }
         let timeout =
             call.deadline().map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        let mut headers = HeaderMap::new();
+        if let Some(tenant) = self.tenant(&call)? {
+            headers.insert(TENANT, tenant);
+        }
+        trace::inject(call.trace_context(), &mut headers);
         let reply = self
             .link
-            .call(INFER, request, timeout, self.tenant(&call)?)
+            .call(INFER, request, timeout, headers)
             .await
             .map_err(|status| self.failure(&status, &call))?;
         let answer = sized(reply.len(), move || decode(reply, limit)).await;
@@ -76,7 +83,7 @@ impl RemoteKernel {
         let outputs = signature.outputs().iter().filter(|_| asks);
         let level = match call.priority() {
             Priority::High => Some(1),
-            Priority::Low => Some(3),
+            Priority::Low => Some(self.lowest_priority.try_into().unwrap_or(i64::MAX)),
             _ => None,
         };
         let priority = level
@@ -113,7 +120,7 @@ impl RemoteKernel {
         let is_too_large = status.message().contains("larger than max");
         let lacks_memory = status.message().contains("not enough memory");
         let kind = match status.code() {
-            _ if is_late => ErrorKind::DeadlineExceeded,
+            _ if is_late || is_caused_by::<TimeoutExpired>(status) => ErrorKind::DeadlineExceeded,
             _ if status.source().is_some() => ErrorKind::Unavailable,
             // The server's deadline is rounded, or its own.
             Code::DeadlineExceeded => ErrorKind::DeadlineExceeded,

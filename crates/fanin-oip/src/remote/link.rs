@@ -5,21 +5,49 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use fanin::{Error, ErrorKind};
+use http::HeaderMap;
 use http::uri::PathAndQuery;
-use http::{HeaderMap, HeaderValue};
+use parking_lot::Mutex;
 use prost::Message;
 use tonic::client::Grpc;
 use tonic::metadata::MetadataMap;
+use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
 
+use super::Model;
 use super::probe::Prober;
-use super::transport::{Address, Transport};
+use crate::wire::extensions::ConfigResponse;
 use crate::wire::messages::{ModelMetadata, Query};
-use crate::wire::{Codec, TENANT, decode_bounded};
+use crate::wire::{Codec, LOWEST_PRIORITY, decode_bounded};
 
 pub(super) const INFER: &str = "/inference.GRPCInferenceService/ModelInfer";
 pub(super) const READY: &str = "/inference.GRPCInferenceService/ModelReady";
 const METADATA: &str = "/inference.GRPCInferenceService/ModelMetadata";
+const CONFIG: &str = "/inference.GRPCInferenceService/ModelConfig";
+
+/// How Triton refuses a call that lacks its header, with the code that otherwise means that it is busy.
+const RESTRICTED: &str = "This protocol is restricted";
+
+/// The source of the error for a question that got no answer in time.
+#[derive(Debug)]
+pub(super) struct Silence(Duration);
+
+impl std::fmt::Display for Silence {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "no answer within {:?}", self.0)
+    }
+}
+
+impl std::error::Error for Silence {}
+
+/// Whether an `E` is among the causes of `status`.
+pub(super) fn is_caused_by<E: std::error::Error + 'static>(status: &Status) -> bool {
+    causes(status).any(|cause| cause.is::<E>())
+}
+
+fn causes(status: &Status) -> impl Iterator<Item = &(dyn std::error::Error + 'static)> {
+    std::iter::successors(status.source(), |&cause| cause.source())
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct Options {
@@ -32,40 +60,39 @@ pub(super) struct Link {
     pub(super) address: String,
     pub(super) options: Options,
     pub(super) prober: Prober,
-    origin: http::Uri,
+    endpoint: Endpoint,
     headers: HeaderMap,
-    /// For inferences, and for questions, which must not queue behind those.
-    transports: [Transport; 2],
+    /// For inferences, and for questions, which must not queue behind those. Each is made by its first call, as it
+    /// needs a runtime.
+    channels: Mutex<[Option<Channel>; 2]>,
 }
 
 impl Link {
-    pub(super) fn new(address: Address, headers: HeaderMap, options: Options) -> Self {
+    pub(super) fn new(endpoint: Endpoint, headers: HeaderMap, options: Options) -> Self {
         Self {
-            address: address.uri.to_string().trim_end_matches('/').into(),
+            address: endpoint.uri().to_string().trim_end_matches('/').into(),
             options,
             prober: Prober::default(),
-            origin: address.uri.clone(),
+            endpoint,
             headers,
-            transports: [address.clone(), address].map(Transport::new),
+            channels: Mutex::default(),
         }
     }
 
-    /// An error with a source is the transport's, and any other the server's.
+    /// An error with a source is the transport's, and any other the server's. The link's own headers outrank those given.
     pub(super) async fn call(
         &self,
         method: &'static str,
         message: impl Message + 'static,
         timeout: Option<Duration>,
-        tenant: Option<HeaderValue>,
+        mut headers: HeaderMap,
     ) -> Result<Bytes, Status> {
-        let transport = self.transports[usize::from(method != INFER)].clone();
-        let limit = self.options.max_message_bytes;
+        let channel = self.channels.lock()[usize::from(method != INFER)]
+            .get_or_insert_with(|| self.endpoint.connect_lazy())
+            .clone();
         let mut client =
-            Grpc::with_origin(transport, self.origin.clone()).max_decoding_message_size(limit);
-        let mut headers = self.headers.clone();
-        if let Some(tenant) = tenant {
-            headers.entry(TENANT).or_insert(tenant);
-        }
+            Grpc::new(channel).max_decoding_message_size(self.options.max_message_bytes);
+        headers.extend(self.headers.clone());
         let mut request = tonic::Request::from_parts(
             MetadataMap::from_headers(headers),
             Default::default(),
@@ -75,15 +102,22 @@ impl Link {
         timeout
             .into_iter()
             .for_each(|timeout| request.set_timeout(timeout.min(Duration::from_secs(1 << 30))));
-        Ok(client
-            .unary(request, PathAndQuery::from_static(method), Codec::new())
-            .await?
-            .into_inner())
+        client.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
+        match client.unary(request, PathAndQuery::from_static(method), Codec::new()).await {
+            Ok(response) => Ok(response.into_inner()),
+            Err(status)
+                if status.code() == Code::Unavailable
+                    && status.message().starts_with(RESTRICTED) =>
+            {
+                Err(Status::failed_precondition(format!("access is refused: {}", status.message())))
+            }
+            Err(status) => Err(status),
+        }
     }
 
     /// Makes the next call connect anew, as after a connection that has gone silent.
     pub(super) fn hang_up(&self) {
-        self.transports.iter().for_each(Transport::hang_up);
+        *self.channels.lock() = Default::default();
     }
 
     /// A question that must be answered within the probe's time-out.
@@ -93,21 +127,29 @@ impl Link {
         query: Query,
     ) -> Result<M, Status> {
         let limit = self.options.probe_timeout;
-        let silent = |_| Status::from_error(format!("no answer within {limit:?}").into());
-        let answer = tokio::time::timeout(limit, self.call(method, query, None, None))
+        let silent = |_| Status::from_error(Silence(limit).into());
+        let answer = tokio::time::timeout(limit, self.call(method, query, None, HeaderMap::new()))
             .await
             .map_err(silent)??;
         decode_bounded(answer, None).map_err(|cause| Status::internal(format!("{cause:#}")))
     }
 
-    pub(super) async fn metadata(&self, query: Query) -> Result<ModelMetadata, Error> {
-        let name = query.name.clone();
-        let failed = |status| Error::new(ErrorKind::LoadFailed, self.describe(&name, &status));
-        self.ask(METADATA, query).await.map_err(failed)
+    /// Its metadata, and its lowest level of priority. Triton takes any lower one for the default.
+    pub(super) async fn describe_model(
+        &self,
+        model: &Model,
+    ) -> Result<(ModelMetadata, u64), Error> {
+        let failed =
+            |status| Error::new(ErrorKind::LoadFailed, self.describe(&model.name, &status));
+        let metadata = self.ask(METADATA, model.query()).await.map_err(failed)?;
+        // This method is an extension, which a server may lack or restrict.
+        let config = self.ask::<ConfigResponse>(CONFIG, model.query()).await.ok();
+        let levels = config.and_then(|it| Some(it.config?.dynamic_batching?.priority_levels));
+        Ok((metadata, levels.filter(|&levels| levels > 0).unwrap_or(LOWEST_PRIORITY)))
     }
 
     pub(super) fn describe(&self, model: &str, status: &Status) -> String {
-        let cause = std::iter::successors(status.source(), |&cause| cause.source()).last();
+        let cause = causes(status).last();
         let problem = match (cause, status.code()) {
             (Some(cause), _) => format!("cannot reach it: {cause}"),
             (None, Code::Unauthenticated | Code::PermissionDenied) => {

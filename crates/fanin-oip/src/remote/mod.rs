@@ -4,8 +4,6 @@ mod endpoints;
 mod kernel;
 mod link;
 mod probe;
-mod tls;
-mod transport;
 
 use std::fmt;
 use std::path::Path;
@@ -83,7 +81,8 @@ impl Remote {
 #[async_trait]
 impl Device for Remote {
     fn info(&self) -> DeviceInfo {
-        DeviceInfo::new().slots(self.slots)
+        // One batch computes while the next is on its way.
+        DeviceInfo::new().slots(self.slots).partial_batches(2)
     }
 
     async fn load(
@@ -93,8 +92,8 @@ impl Device for Remote {
     ) -> anyhow::Result<Arc<dyn Kernel>> {
         let model = Model::of(program, context.node());
         // From any replica, so that one that is down can join later.
-        let asked = self.group.iter().map(|link| link.metadata(model.query()).boxed());
-        let (metadata, _) = select_ok(asked).await?;
+        let asked = self.group.iter().map(|link| link.describe_model(&model).boxed());
+        let ((metadata, lowest_priority), _) = select_ok(asked).await?;
         let signature = program.signature().cloned().map_or_else(|| signature(&metadata), Ok);
         let signature =
             signature.with_context(|| format!("{}: model {:?}", self.link.address, model.name));
@@ -111,6 +110,7 @@ impl Device for Remote {
         Ok(Arc::new(RemoteKernel {
             link: self.link.clone(),
             model,
+            lowest_priority,
             info: signature.into(),
             _watch: watch,
         }))

@@ -13,7 +13,7 @@ use tokio::task::AbortHandle;
 use tonic::{Code, Status};
 
 use super::Model;
-use super::link::{Link, READY};
+use super::link::{Link, READY, Silence, is_caused_by};
 use crate::wire::messages::Verdict;
 
 /// Between probes, however many calls fail.
@@ -104,7 +104,7 @@ async fn probe(link: &Link) {
         models.iter().zip(answers).find_map(|(Model { name, .. }, answer)| match answer {
             Ok(Verdict { is_so: true }) => None,
             Ok(_) => Some((false, format!("{}: model {name:?} is not ready", link.address))),
-            Err(status) => Some((status.source().is_some(), link.describe(name, &status))),
+            Err(status) => Some((is_caused_by::<Silence>(&status), link.describe(name, &status))),
         });
     if let Some((true, _)) = problem {
         link.hang_up();
@@ -119,7 +119,8 @@ async fn probe(link: &Link) {
         match &problem {
             None => health.recover(),
             Some((true, why)) => _ = health.fail(anyhow!("{why}")),
-            // A server that drains still answers the calls that it has.
+            // A server that drains still answers the calls that it has, even if it has closed its listener. If it has
+            // died, their own connection tells them.
             Some((false, why)) => _ = health.withdraw(anyhow!("{why}")),
         }
     }

@@ -1,6 +1,7 @@
 //! Lets the routes of other APIs use the server's token, limits and draining.
 
-use axum::extract::Request;
+use axum::body::Body;
+use axum::extract::{MatchedPath, Request};
 use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use http::{HeaderMap, header};
@@ -8,8 +9,9 @@ use serde::Serialize;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Server;
+use super::caller::Caller;
+use super::compression::Encoding;
 use super::gate::{Held, Purpose};
-use super::models::tenant;
 use super::refusal::Refusal;
 use crate::wire::sized;
 
@@ -17,7 +19,8 @@ use crate::wire::sized;
 /// against the server's limits and a drain waits for it.
 pub struct Accepted {
     body: Bytes,
-    tenant: Option<String>,
+    caller: Caller,
+    span: tracing::Span,
     held: Held,
     _counted: TaskTrackerToken,
 }
@@ -41,31 +44,48 @@ impl Server {
     pub async fn accept(&self, request: Request) -> Result<Accepted, Refusal> {
         let (head, body) = request.into_parts();
         self.authenticate(&head.headers)?;
-        check_encoding(&head.headers)?;
-        let (body, held) = self.0.gate.receive(body, Purpose::Rest).await?;
-        let tenant = tenant(&head.headers)?.map(String::from);
-        Ok(Accepted { body, tenant, held, _counted: self.count_inference()? })
+        let caller = Caller::of(&head.headers)?;
+        let route = head.extensions.get().map_or("", MatchedPath::as_str);
+        let span = caller.span(&format!("{} {route}", head.method));
+        let (body, held) = self.receive_body(&head.headers, body, Purpose::Rest).await?;
+        Ok(Accepted { body, caller, span, held, _counted: self.count_inference()? })
     }
-}
 
-pub(super) fn check_encoding(headers: &HeaderMap) -> Result<(), Refusal> {
-    match headers.get(header::CONTENT_ENCODING) {
-        Some(encoding) if encoding != "identity" => {
-            Err(Refusal::unsupported("compressed requests are not supported"))
+    /// The body of a REST request, decompressed.
+    pub(super) async fn receive_body(
+        &self,
+        headers: &HeaderMap,
+        body: Body,
+        purpose: Purpose,
+    ) -> Result<(Bytes, Held), Refusal> {
+        let (gate, encoding) = (&self.0.gate, Encoding::of(headers.get(header::CONTENT_ENCODING))?);
+        let (body, held) = gate.receive(body, purpose).await?;
+        match encoding {
+            Some(encoding) => encoding.decompress(body, gate, gate.limit(purpose)).await,
+            None => Ok((body, held)),
         }
-        _ => Ok(()),
     }
 }
 
 impl Accepted {
-    /// Its whole body.
+    /// Its whole body, decompressed.
     pub fn body(&self) -> &[u8] {
         &self.body
     }
 
     /// The tenant that its header names.
     pub fn tenant(&self) -> Option<&str> {
-        self.tenant.as_deref()
+        self.caller.tenant.as_deref()
+    }
+
+    /// Gives a run the tenant and the trace context of its headers.
+    pub fn apply(&self, request: fanin::Request) -> fanin::Request {
+        self.caller.apply(request)
+    }
+
+    /// The span in which to work on it, which continues its client's trace.
+    pub fn span(&self) -> &tracing::Span {
+        &self.span
     }
 
     /// What `decode` makes of its body. A large one is decoded off the runtime's workers.

@@ -8,20 +8,24 @@ use std::task::{Context, Poll};
 
 use hyper::body::{Body, Frame, SizeHint};
 
+/// Its clones can be counted apart from those of an [`Activity`].
+#[derive(Clone, Default)]
+pub(super) struct Token(Arc<()>);
+
 /// Of one connection. Clones share it.
 #[derive(Clone, Default)]
 pub(super) struct Activity {
     /// Counts requests, and the parts of responses.
     events: Arc<AtomicU64>,
     /// Whatever the client is waiting for holds a clone of this.
-    awaited: Arc<Arc<()>>,
+    awaited: Arc<Token>,
 }
 
 impl Activity {
     /// Notes a request. The client waits for its response until the result is dropped.
-    pub(super) fn request(&self) -> Arc<()> {
+    pub(super) fn request(&self) -> Token {
         self.events.fetch_add(1, Relaxed);
-        Arc::clone(&self.awaited)
+        Token::clone(&self.awaited)
     }
 
     pub(super) fn events(&self) -> u64 {
@@ -29,7 +33,7 @@ impl Activity {
     }
 
     pub(super) fn is_client_waiting(&self) -> bool {
-        Arc::strong_count(&*self.awaited) > 1
+        Arc::strong_count(&self.awaited.0) > 1
     }
 
     /// A response may be a long stream, and is idle only while its client does not read it.
@@ -41,7 +45,7 @@ impl Activity {
 pub(super) struct Watched<B> {
     body: B,
     activity: Activity,
-    _awaited: Option<Arc<()>>,
+    _awaited: Option<Token>,
 }
 
 impl<B: Body + Unpin> Body for Watched<B> {

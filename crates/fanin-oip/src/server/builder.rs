@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use fanin::Plan;
 
-use super::{Gate, Model, Server, Shared};
+use super::{Gate, Repository, Server, Shared};
 use crate::wire::MAX_MESSAGE_BYTES;
 
 #[derive(Clone, Copy, Debug)]
@@ -20,7 +20,9 @@ pub(super) struct Limits {
 /// Options for a [`Server`].
 #[must_use]
 pub struct ServerBuilder {
-    models: Vec<Model>,
+    models: Vec<(String, Plan)>,
+    repository: Option<Box<dyn Repository>>,
+    allows_control: bool,
     token: Option<String>,
     limits: Limits,
 }
@@ -35,12 +37,24 @@ impl ServerBuilder {
             patience,
             drain,
         };
-        Self { models: Vec::new(), token: None, limits }
+        Self { models: Vec::new(), repository: None, allows_control: false, token: None, limits }
     }
 
     /// Serves `plan` as the model `name`. Its version is the plan's.
     pub fn model(mut self, name: impl Into<String>, plan: Plan) -> Self {
-        self.models.push(Model { name: name.into(), plan });
+        self.models.push((name.into(), plan));
+        self
+    }
+
+    /// Lists the models of `repository` in the index, beside those that are served.
+    pub fn repository(mut self, repository: impl Repository) -> Self {
+        self.repository = Some(Box::new(repository));
+        self
+    }
+
+    /// Lets clients load and unload the models of its [repository](ServerBuilder::repository). The default is `false`.
+    pub fn allow_model_control(mut self, allow: bool) -> Self {
+        self.allows_control = allow;
         self
     }
 
@@ -88,24 +102,7 @@ impl ServerBuilder {
     /// If a name is empty or repeated, or has other slashes than `OWNER/REPO` has, a plan takes or gives a Rust value, the token is not
     /// printable ASCII, or a limit is zero.
     pub fn build(self) -> anyhow::Result<Server> {
-        let Self { models, token, mut limits } = self;
-        for (index, Model { name, plan }) in models.iter().enumerate() {
-            let parts: Vec<_> = name.split('/').collect();
-            ensure!(parts.len() <= 2 && !parts.contains(&""), "a model cannot be named {name:?}");
-            ensure!(
-                models[..index].iter().all(|it| it.name != *name),
-                "two models are named {name:?}"
-            );
-            let outline = plan.outline();
-            for port in outline.inputs.iter().filter(|it| !it.is_optional()).chain(&outline.outputs)
-            {
-                let (value, ty) = (port.name(), port.ty());
-                ensure!(
-                    ty.spec().is_some(),
-                    "model {name:?}: {value:?} is {ty}, which cannot be sent"
-                );
-            }
-        }
+        let Self { models, repository, allows_control, token, mut limits } = self;
         let is_printable =
             |token: &String| !token.is_empty() && token.bytes().all(|it| it.is_ascii_graphic());
         ensure!(token.iter().all(is_printable), "a token must be printable ASCII without spaces");
@@ -116,7 +113,21 @@ impl ServerBuilder {
         // Longer ones could overflow the clock.
         limits.patience = limits.patience.min(Duration::from_secs(1 << 30));
         let gate = Gate::new(token, limits);
-        Ok(Server(Arc::new(Shared { models, limits, gate, inferences: Default::default() })))
+        let (entries, inferences, draining) = Default::default();
+        let server = Server(Arc::new(Shared {
+            entries,
+            repository,
+            allows_control,
+            limits,
+            gate,
+            inferences,
+            draining,
+        }));
+        for (name, plan) in models {
+            ensure!(server.model(&name, "").is_err(), "two models are named {name:?}");
+            server.insert(name, plan)?;
+        }
+        Ok(server)
     }
 }
 

@@ -10,7 +10,8 @@ use futures::{FutureExt, TryFutureExt};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tower_service::Service;
@@ -30,6 +31,8 @@ pub struct Listeners {
     http: Option<TcpListener>,
     grpc: Option<TcpListener>,
     routes: Router,
+    #[cfg(feature = "tls")]
+    tls: Option<super::Tls>,
 }
 
 impl Listeners {
@@ -52,6 +55,12 @@ impl Listeners {
     pub fn grpc(self, listener: TcpListener) -> Self {
         Self { grpc: Some(listener), ..self }
     }
+
+    /// Takes only TLS connections, on both listeners.
+    #[cfg(feature = "tls")]
+    pub fn tls(self, tls: super::Tls) -> Self {
+        Self { tls: Some(tls), ..self }
+    }
 }
 
 #[derive(Clone)]
@@ -68,7 +77,9 @@ impl Server {
     /// Dropping the future closes the connections at once.
     pub async fn serve(&self, listeners: Listeners, stop: impl Future<Output = ()>) {
         let (mut connections, closing) = (JoinSet::new(), CancellationToken::new());
-        let Listeners { http, grpc, routes } = listeners;
+        #[cfg(feature = "tls")]
+        let tls = listeners.tls.clone();
+        let Listeners { http, grpc, routes, .. } = listeners;
         let routes = rest::with_fallbacks(routes.merge(self.router()).merge(self.metrics_router()));
         let listeners = [(http, Protocol::Rest(routes)), (grpc, Protocol::Grpc(self.grpc()))];
         let limit = self.0.limits.drain;
@@ -94,12 +105,21 @@ impl Server {
             while connections.try_join_next().is_some() {}
             match accepted {
                 Ok((stream, protocol)) if connections.len() < self.0.limits.connections => {
-                    connections.spawn(connection(
-                        stream,
-                        protocol.clone(),
-                        self.0.limits.patience,
-                        closing.clone(),
-                    ));
+                    _ = stream.set_nodelay(true);
+                    let (protocol, patience, closing) =
+                        (protocol.clone(), self.0.limits.patience, closing.clone());
+                    #[cfg(feature = "tls")]
+                    if let Some(tls) = &tls {
+                        connections.spawn(tls_connection(
+                            stream,
+                            tls.clone(),
+                            protocol,
+                            patience,
+                            closing,
+                        ));
+                        continue;
+                    }
+                    connections.spawn(connection(stream, protocol, patience, closing));
                 }
                 Ok(_) => tracing::debug!("refused a connection over the limit"),
                 // As when the process has no descriptors left, which passes.
@@ -121,13 +141,27 @@ impl Server {
     }
 }
 
-async fn connection(
-    stream: TcpStream,
+#[cfg(feature = "tls")]
+async fn tls_connection(
+    stream: tokio::net::TcpStream,
+    tls: super::Tls,
     protocol: Protocol,
     patience: Duration,
     closing: CancellationToken,
 ) {
-    _ = stream.set_nodelay(true);
+    match closing.run_until_cancelled(tokio::time::timeout(patience, tls.accept(stream))).await {
+        Some(Ok(Ok(stream))) => connection(stream, protocol, patience, closing).await,
+        Some(Ok(Err(cause))) => tracing::debug!("a TLS handshake failed: {cause}"),
+        Some(Err(_)) | None => {}
+    }
+}
+
+async fn connection(
+    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    protocol: Protocol,
+    patience: Duration,
+    closing: CancellationToken,
+) {
     let mut builder = auto::Builder::new(TokioExecutor::new());
     builder
         .http1()

@@ -3,12 +3,20 @@
 mod accepted;
 mod activity;
 mod builder;
+mod caller;
+mod compression;
 mod connections;
 mod gate;
 mod grpc;
-mod models;
+mod inference;
+mod model;
+mod parameters;
 mod refusal;
+mod registry;
+mod repository;
 mod rest;
+#[cfg(feature = "tls")]
+mod tls;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,12 +25,17 @@ pub use accepted::Accepted;
 pub use builder::ServerBuilder;
 pub use connections::Listeners;
 pub use grpc::GrpcService;
+use parking_lot::RwLock;
 pub use refusal::{Refusal, RefusalKind};
+pub use repository::Repository;
+#[cfg(feature = "tls")]
+pub use tls::Tls;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::builder::Limits;
 use self::gate::Gate;
-use self::models::Model;
+use self::registry::Entry;
 
 /// Serves plans as models. Cheap to clone.
 ///
@@ -33,11 +46,14 @@ use self::models::Model;
 pub struct Server(Arc<Shared>);
 
 struct Shared {
-    models: Vec<Model>,
+    entries: RwLock<Vec<Entry>>,
+    repository: Option<Box<dyn Repository>>,
+    allows_control: bool,
     limits: Limits,
     gate: Gate,
     /// Closed once the server drains.
     inferences: TaskTracker,
+    draining: CancellationToken,
 }
 
 impl Server {
@@ -48,7 +64,7 @@ impl Server {
 
     /// The routes under `/v2`.
     pub fn router<S: Clone + Send + Sync + 'static>(&self) -> axum::Router<S> {
-        rest::router(self).with_state(self.clone())
+        rest::router().with_state(self.clone())
     }
 
     /// The route `/metrics`. It is apart, as many applications have their own.
@@ -63,7 +79,8 @@ impl Server {
 
     /// Whether it takes inferences, and all its models can run.
     pub fn is_ready(&self) -> bool {
-        self.are_ready(&self.0.models)
+        !self.0.draining.is_cancelled()
+            && self.models().iter().all(|model| self.is_model_ready(model))
     }
 
     /// From now on is not ready and refuses inferences. The future waits for those that it has accepted.
@@ -73,12 +90,13 @@ impl Server {
     pub fn drain(&self) -> impl Future<Output = ()> + use<> {
         let inferences = self.0.inferences.clone();
         inferences.close();
+        self.0.draining.cancel();
         async move { inferences.wait().await }
     }
 }
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.models.iter().map(|model| &model.name)).finish()
+        f.debug_list().entries(self.model_names()).finish()
     }
 }

@@ -108,6 +108,17 @@ impl Refusal {
         (status, header, Json(body)).into_response()
     }
 
+    pub(super) fn draining() -> Self {
+        Self::unavailable("the server is shutting down")
+    }
+
+    pub(super) fn unsupported_parameter(name: &str) -> Self {
+        Self::unsupported(format_args!(
+            "the parameter {:?} is not supported",
+            crate::wire::clip(name)
+        ))
+    }
+
     /// For tensors that cannot be decoded.
     pub(super) fn unreadable(error: anyhow::Error) -> Self {
         if error.is::<crate::wire::TooLarge>() {
@@ -120,7 +131,7 @@ impl Refusal {
 
 impl From<fanin::Error> for Refusal {
     fn from(error: fanin::Error) -> Self {
-        match error.kind() {
+        let refusal = match error.kind() {
             ErrorKind::InvalidInput => Self::invalid(error),
             // The same request would fail again, so the status is not one that clients retry.
             ErrorKind::OutOfMemory => Self::too_large(error),
@@ -135,7 +146,11 @@ impl From<fanin::Error> for Refusal {
                 tracing::warn!("{}", format!("{error:#}").escape_debug());
                 Self::internal(error)
             }
+        };
+        if refusal.kind.status().is_server_error() {
+            tracing::Span::current().record("otel.status_code", "error");
         }
+        refusal
     }
 }
 

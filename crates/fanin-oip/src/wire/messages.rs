@@ -120,12 +120,14 @@ pub(crate) struct RequestedOutput {
 
 #[derive(PartialEq, Message)]
 pub(crate) struct Parameter {
-    #[prost(oneof = "Choice", tags = "2, 3, 5")]
+    #[prost(oneof = "Choice", tags = "1, 2, 3, 5")]
     pub(crate) choice: Option<Choice>,
 }
 
 #[derive(PartialEq, Oneof)]
 pub(crate) enum Choice {
+    #[prost(bool, tag = "1")]
+    Flag(bool),
     #[prost(int64, tag = "2")]
     Signed(i64),
     #[prost(string, tag = "3")]

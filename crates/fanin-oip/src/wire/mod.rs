@@ -1,12 +1,16 @@
 //! What both sides put on the wire.
 
+#[cfg(feature = "remote")]
 mod codec;
+pub(crate) mod extensions;
 mod fields;
 pub(crate) mod messages;
 mod raw;
+pub(crate) mod trace;
 mod typed;
 
 use anyhow::{Context, ensure};
+#[cfg(feature = "remote")]
 pub(crate) use codec::Codec;
 use fanin::{DType, Dim, Port, Spec, with_element};
 pub(crate) use fields::{MOST_TENSORS, decode_bounded};
@@ -16,6 +20,8 @@ pub(crate) use typed::{from_grpc, to_grpc};
 pub(crate) const SERVICE: &str = "inference.GRPCInferenceService";
 pub(crate) const MAX_MESSAGE_BYTES: usize = 256 << 20;
 pub(crate) const HIGHEST_RANK: usize = 64;
+/// Of the levels that fanin's server tells apart, of which 1 is the highest.
+pub(crate) const LOWEST_PRIORITY: u64 = 3;
 /// A header and not a parameter, so that a proxy can set it.
 pub(crate) const TENANT: &str = "fanin-tenant";
 pub(crate) const LONGEST_TENANT: usize = 256;

@@ -2,7 +2,10 @@
 
 mod grpc;
 mod limits;
+mod models;
 mod remote;
 mod replicas;
 mod rest;
+mod streams;
 mod support;
+mod triton;

@@ -80,6 +80,70 @@ async fn calls_that_wait_for_a_server_are_batched() {
 }
 
 #[tokio::test]
+async fn a_node_that_batches_does_so_with_slots_to_spare_and_full_batches_do_not_wait() {
+    let rig = Rig::new().await;
+    let (listening, model) = (rig.listen().await, fanin_oip::model("echo"));
+    let plan = connect_with(listening.endpoints(), model, |node| node.batch(Batching::new(8)))
+        .await
+        .unwrap();
+    let (gate, runs): (_, Vec<_>) =
+        (rig.mock.node("inner").gate(), (0..21_u8).map(|n| plan.run(x([n]))).collect());
+    until(|| rig.mock.calls().len() == 4).await;
+    gate.open();
+    let answers = futures::future::try_join_all(runs).await.unwrap();
+    assert!(
+        answers.iter().zip(0_u8..).all(|(it, n)| it.tensor("y").unwrap() == &Tensor::from([n]))
+    );
+    let mut rows: Vec<_> =
+        rig.mock.calls().iter().map(|it| it.inputs[0].get::<Tensor>().unwrap().len()).collect();
+    rows.sort_unstable();
+    assert_eq!(rows, [1, 1, 3, 8, 8]);
+}
+
+#[tokio::test]
+async fn a_trace_context_reaches_the_servers_nodes_from_a_graph_inside_a_graph() {
+    let rig = Rig::new().await;
+    let listening = rig.listen().await;
+    let inner = graph(fanin_oip::model("echo"), |node| node.on("far"));
+    let executor =
+        listening.endpoints().add_to(fanin::Executor::builder(), "far").unwrap().build().unwrap();
+    let plan = executor.load(&graph(fanin::Program::graph(&inner), |node| node)).await.unwrap();
+    rig.mock
+        .node("inner")
+        .reply(|call| Ok(Tensor::from(vec![format!("{:?}", call.trace_context())])));
+    let context = fanin::trace::TraceContext::new(
+        &format!("00-{}-{}-01", "a".repeat(32), "b".repeat(16)),
+        "k=v",
+    );
+    let outputs = plan.run(x([1_u8]).trace_context(context.clone().unwrap())).await.unwrap();
+    assert_eq!(outputs.tensor("y").unwrap().strings().unwrap(), [format!("{context:?}")]);
+}
+
+#[tokio::test]
+async fn the_server_has_tls_of_its_own_and_takes_a_new_certificate() {
+    let [old, new] =
+        [(); 2].map(|()| rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap());
+    let [(old, old_key), (new, new_key)] =
+        [old, new].map(|it| (it.cert.pem(), it.signing_key.serialize_pem()));
+    let read = |chain: &str, key: &str| fanin_oip::Tls::new(chain.as_bytes(), key.as_bytes());
+    assert!(read(&old, &new_key).unwrap_err().to_string().contains("does not suit"));
+    let (tls, listener) =
+        (read(&old, &old_key).unwrap(), TcpListener::bind("127.0.0.1:0").await.unwrap());
+    let endpoints = Endpoints::new([format!("https://{}", listener.local_addr().unwrap())]);
+    let (listeners, server) =
+        (fanin_oip::Listeners::new().grpc(listener).tls(tls.clone()), Rig::new().await.server);
+    tokio::spawn(async move { server.serve(listeners, std::future::pending()).await });
+
+    let plan = connect(endpoints.clone().ca_certificate(old.clone())).await.unwrap();
+    assert_eq!(apply(&plan, [1_u8]).await.unwrap(), [1_u8].into());
+    tls.replace(&read(&new, &new_key).unwrap());
+    assert!(connect(endpoints.clone().ca_certificate(old)).await.is_err());
+    assert!(
+        connect(endpoints.ca_certificate(new)).await.is_ok() && apply(&plan, [1_u8]).await.is_ok()
+    );
+}
+
+#[tokio::test]
 async fn a_busy_server_stays_in_the_rotation() {
     let rig = Rig::new().await;
     let listening = rig.listen().await;

@@ -89,7 +89,7 @@ async fn bad_json_is_a_400_that_says_why() {
     shared["outputs"] =
         json!([{"name": "y", "parameters": {"shared_memory_region": "/dev/shm/x"}}]);
     assert_eq!(post(&rig, shared).await.0, 501);
-    assert_eq!(get(&rig, "/v2/models/echo/config").await.0, 501);
+    assert_eq!(get(&rig, "/v2/models/echo/explain").await.0, 501);
     assert_eq!(post(&rig, asking("FP32", json!([0, 1_u64 << 40]), json!([]))).await.0, 413);
 }
 

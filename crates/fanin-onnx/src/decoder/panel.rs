@@ -180,6 +180,10 @@ fn add_tile<I: Isa, P: RowPair, const HEIGHT: usize, const WIDTH: usize>(
             ops.prefetch(wanted.wrapping_byte_add(line * CACHE_LINE));
         }
 
+        #[expect(
+            clippy::needless_range_loop,
+            reason = "these loops unroll, to keep `sums` in registers"
+        )]
         for half in 0..2 {
             for at in 0..WIDTH {
                 let [left, right] = pair.load(isa, half, column + at * lanes);

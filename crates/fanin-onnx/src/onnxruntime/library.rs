@@ -95,7 +95,15 @@ fn resolve(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.into())
 }
 
-/// Errors also come back as results, so nothing here needs more than a debug event.
+/// How it says that some operators run on the CPU, and that tensors are copied there and back.
+const FALLBACKS: [&str; 2] =
+    ["not assigned to the preferred execution providers", "Memcpy nodes are added"];
+
+/// Errors also come back as results, so only a model that runs slower than was meant needs more than a debug event.
 fn log(level: LogLevel, _category: &str, _id: &str, _location: &str, message: &str) {
-    tracing::debug!(target: "onnxruntime", ?level, "{message}");
+    if FALLBACKS.iter().any(|words| message.contains(words)) {
+        tracing::warn!("ONNX Runtime: {message}");
+    } else {
+        tracing::debug!(target: "onnxruntime", ?level, "{message}");
+    }
 }

@@ -20,6 +20,7 @@ use std::thread::available_parallelism;
 use fanin::{Call, Device, DeviceInfo, Kernel, LoadContext, Program, async_trait};
 use ort::environment::Environment;
 use ort::ep::ExecutionProviderDispatch;
+use ort::ep::cuda::ConvAlgorithmSearch;
 use session::Session;
 use stop::Stop;
 
@@ -63,6 +64,8 @@ pub struct Ort {
     slots: Option<usize>,
     memory: Option<u64>,
     provider: Option<ExecutionProviderDispatch>,
+    /// The GPU of the CUDA provider.
+    gpu: Option<usize>,
     allows_cpu_fallback: bool,
     flushes_to_zero: bool,
 }
@@ -111,9 +114,13 @@ impl Ort {
 
     /// Runs on this GPU with the CUDA provider, and TF32 off. A model does not load if the provider is
     /// missing or cannot run one of its operators. Most need [`Ort::allow_cpu_fallback`] for those on shapes.
+    ///
+    /// The device takes no share of the thread budget unless [`Ort::threads`] is called.
     pub fn cuda(mut self, ordinal: usize) -> Self {
-        let ordinal = ordinal.try_into().unwrap_or(i32::MAX);
-        let cuda = ort::ep::CUDA::default().with_device_id(ordinal).with_tf32(false);
+        self.gpu = Some(ordinal);
+        let cuda = ort::ep::CUDA::default().with_device_id(ordinal.try_into().unwrap_or(i32::MAX));
+        // The default tries every algorithm, at each new shape.
+        let cuda = cuda.with_conv_algorithm_search(ConvAlgorithmSearch::Heuristic).with_tf32(false);
         self.provider = Some(ExecutionProviderDispatch::from(cuda).error_on_failure());
         self
     }
@@ -121,7 +128,7 @@ impl Ort {
     /// As [`Ort::cuda`], for any execution provider.
     #[cfg(feature = "unstable-ort")]
     pub fn provider(mut self, provider: impl Into<ExecutionProviderDispatch>) -> Self {
-        self.provider = Some(provider.into().error_on_failure());
+        (self.provider, self.gpu) = (Some(provider.into().error_on_failure()), None);
         self
     }
 
@@ -170,7 +177,8 @@ impl Support for Ort {
 #[async_trait]
 impl Device for Ort {
     fn info(&self) -> DeviceInfo {
-        let info = DeviceInfo::new().shares_cpu().slots(self.slots.unwrap_or(1));
+        let info = DeviceInfo::new().slots(self.slots.unwrap_or(1));
+        let info = if self.gpu.is_some() { info } else { info.shares_cpu() };
         let info = self.threads.into_iter().fold(info, DeviceInfo::threads);
         self.memory.into_iter().fold(info, DeviceInfo::memory)
     }
@@ -181,9 +189,15 @@ impl Device for Ort {
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
         let (options, threads) = (self.clone(), context.threads());
+        // A GPU's single thread is no measure for the pool that devices on the CPU will share.
+        let shared = if self.gpu.is_some() && self.threads.is_none() {
+            available_parallelism()?.get()
+        } else {
+            threads
+        };
         // First, so that a missing library is reported before a large model is read.
         let opening =
-            tokio::task::spawn_blocking(move || Ok((library::open(&options, threads)?, options)));
+            tokio::task::spawn_blocking(move || Ok((library::open(&options, shared)?, options)));
         let (library, options) = opening
             .await
             .unwrap_or_else(|panic| anyhow::Result::Err(anyhow::Error::from(panic)))?;
@@ -204,5 +218,9 @@ impl Engine for Session {
     fn prepare(self: Arc<Self>) -> anyhow::Result<(impl Work, impl Send)> {
         let (stop, stops_on_drop) = Stop::new()?;
         Ok((move |call: &mut Call| self.run(call, &stop), stops_on_drop))
+    }
+
+    fn fault(&self) -> Option<anyhow::Error> {
+        crate::gpu::sticky_fault(self.gpu?)
     }
 }

@@ -34,7 +34,8 @@ const INDEX_ERRORS: [&str; 6] = [
 ];
 
 /// How it says that the system has no memory, or that a tensor is larger than any that it will make.
-const MEMORY_ERRORS: [&str; 5] = [
+const MEMORY_ERRORS: [&str; 6] = [
+    "CUDA failure 2: out of memory",
     "bad_alloc",
     "bad allocation",
     "Failed to allocate memory",
@@ -46,6 +47,7 @@ pub(super) struct Session {
     engine: Metered,
     decoder: Option<Arc<Decoder>>,
     signature: Signature,
+    pub(super) gpu: Option<usize>,
     /// Whether the calling thread must not compute.
     flushes_to_zero: bool,
     /// Until a call shows that the declared shapes of the outputs are wrong.
@@ -93,6 +95,7 @@ impl Session {
             engine,
             decoder,
             signature: model.signature().clone(),
+            gpu: options.gpu,
             flushes_to_zero: options.flushes_to_zero,
             writes_in_place: (!options.flushes_to_zero).into(),
             _weights: weights,

@@ -16,7 +16,8 @@ use tract::prelude::*;
 use self::convert::{datum_type, from_tract, to_tract};
 use self::translate::translate;
 use crate::Model;
-use crate::kernel::{self, Engine, Work};
+use crate::gpu::{on_lasting_thread, sticky_fault};
+use crate::kernel::{self, Engine, GPU_LACKS_MEMORY, Work, gpu_lacks_memory};
 use crate::model::for_load;
 
 /// A load that takes longer is taken to be compiling kernels.
@@ -69,6 +70,10 @@ impl Tract {
         self.runtime().map(drop)
     }
 
+    fn is_gpu(&self) -> bool {
+        self.runtime == "cuda"
+    }
+
     fn runtime(&self) -> anyhow::Result<Runtime> {
         let found = tract::runtime_for_name(self.runtime);
         found.map_err(|cause| anyhow!("tract cannot use {}: {}", self.runtime, cause.root_cause()))
@@ -76,11 +81,12 @@ impl Tract {
 
     fn prepare(&self, model: &Model) -> anyhow::Result<Runnable> {
         let (runtime, model) = (self.runtime()?, translate(model)?);
-        let (preparing, prepared) = mpsc::channel::<()>();
+        let ((preparing, prepared), is_gpu) = (mpsc::channel::<()>(), self.is_gpu());
         std::thread::scope(|scope| {
-            let thread = scope.spawn(move || (runtime.prepare(model), preparing).0);
+            let prepare = move || compute(is_gpu, move || runtime.prepare(model));
+            let thread = scope.spawn(move || (prepare(), preparing).0);
             let is_slow = prepared.recv_timeout(USUAL_LOAD) == Err(RecvTimeoutError::Timeout);
-            if is_slow && self.runtime == "cuda" {
+            if is_slow && is_gpu {
                 tracing::warn!(
                     "compiling GPU kernels, which takes minutes on a machine's first load"
                 );
@@ -103,14 +109,12 @@ impl Device for Tract {
         context: &LoadContext<'_>,
     ) -> anyhow::Result<Arc<dyn Kernel>> {
         let (options, model) = (self.clone(), for_load(program, context).await?);
-        let (on_host, budget) = (
-            if self.runtime == "cpu" { model.weight_bytes() } else { 0 },
-            context.memory().clone(),
-        );
+        let (on_host, budget) =
+            (if self.is_gpu() { 0 } else { model.weight_bytes() }, context.memory().clone());
         let open = move |model: &Model| {
             let _weights = budget.hold(on_host)?;
-            let runnable = options.prepare(model).map_err(|cause| anyhow!("{cause:#}"))?;
-            Ok(Session { runnable, model: model.clone(), _weights })
+            let runnable = options.prepare(model).map_err(flatten)?.into();
+            Ok(Session { runnable, is_gpu: options.is_gpu(), model: model.clone(), _weights })
         };
         kernel::load(model, context, open).await
     }
@@ -120,10 +124,32 @@ impl Engine for Session {
     fn prepare(self: Arc<Self>) -> anyhow::Result<(impl Work, impl Send)> {
         Ok((move |call: &mut Call| self.run(call), ()))
     }
+
+    fn fault(&self) -> Option<anyhow::Error> {
+        self.is_gpu.then(|| sticky_fault(0))?
+    }
+}
+
+/// Does `work` where tract may keep what it needs for its runtime.
+fn compute<T: Send + 'static>(
+    is_gpu: bool,
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    if !is_gpu {
+        return work();
+    }
+    on_lasting_thread(work)?.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+/// One message with all of tract's causes.
+fn flatten(error: anyhow::Error) -> anyhow::Error {
+    let message = format!("{error:#}");
+    if message.contains(GPU_LACKS_MEMORY) { gpu_lacks_memory() } else { anyhow!(message) }
 }
 
 struct Session {
-    runnable: Runnable,
+    runnable: Arc<Runnable>,
+    is_gpu: bool,
     model: Model,
     _weights: MemoryReservation,
 }
@@ -131,8 +157,9 @@ struct Session {
 impl Session {
     fn run(&self, call: &Call) -> anyhow::Result<Reply> {
         let inputs = (0..call.input_count()).map(|index| to_tract(call.input(index)?));
-        let outputs = self.runnable.run(inputs.collect::<anyhow::Result<Vec<_>>>()?);
-        let outputs = outputs.map_err(|cause| anyhow!("{cause:#}"))?;
+        let (inputs, runnable) =
+            (inputs.collect::<anyhow::Result<Vec<_>>>()?, self.runnable.clone());
+        let outputs = compute(self.is_gpu, move || runnable.run(inputs)).map_err(flatten)?;
         let declared = outputs.iter().zip(self.model.signature().outputs()).enumerate();
         // This undoes the cast of `i64` outputs, which keeps every bit.
         declared

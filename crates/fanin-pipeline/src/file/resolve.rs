@@ -279,7 +279,10 @@ impl<'a> Resolver<'a> {
             let port = port_for(ports, index, name.as_deref()).ok_or_else(|| {
                 let problem = match name {
                     Some(name) => unknown("input", name, ports.iter().map(Port::name)),
-                    None => format!("it has only {} inputs", ports.len()),
+                    None => {
+                        let names: Vec<_> = ports.iter().map(Port::name).collect();
+                        format!("it is given {} inputs, and has only {names:?}", node.inputs.len())
+                    }
                 };
                 self.source.error(reference, format_args!("node {:?}: {problem}", node.name))
             })?;

@@ -4,6 +4,7 @@ use std::fmt::{self, Display};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use indexmap::IndexSet;
 use serde::de::{DeserializeOwned, IntoDeserializer};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
@@ -175,8 +176,7 @@ impl<'a> Settings<'a> {
 
     /// Refuses a key that nobody has asked for.
     pub(super) fn finish(&self) -> anyhow::Result<()> {
-        let mut known: Vec<_> = self.asked.iter().map(String::as_str).collect();
-        known.dedup();
+        let known: IndexSet<_> = self.asked.iter().map(String::as_str).collect();
         self.unasked()
             .next()
             .map_or(Ok(()), |key| Err(self.error_at(key, unknown("key", key, known))))

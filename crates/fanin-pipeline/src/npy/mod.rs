@@ -10,7 +10,7 @@ mod rows;
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Seek};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -86,7 +86,8 @@ pub fn write_archive<'a>(
         .finish(|file| {
             let options =
                 SimpleFileOptions::default().compression_method(CompressionMethod::Stored);
-            let mut archive = ZipWriter::new(file);
+            let mut file = ErrorKeeper { file, error: None };
+            let mut archive = ZipWriter::new(&mut file);
             let mut names = HashSet::new();
             for (name, tensor) in arrays {
                 ensure!(names.insert(name), "two arrays are named {name:?}");
@@ -95,7 +96,35 @@ pub fn write_archive<'a>(
                 encode::array(&mut archive, tensor).with_context(|| format!("array {name:?}"))?;
             }
             archive.finish()?;
-            Ok(())
+            file.error.map_or(Ok(()), |error| Err(error.into()))
         })
         .map(drop)
+}
+
+/// Keeps the first error of a write from a `ZipWriter`, which would try again when it is dropped, and print that error.
+struct ErrorKeeper<'a> {
+    file: &'a mut File,
+    error: Option<io::Error>,
+}
+
+impl io::Write for ErrorKeeper<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.error.is_none() {
+            self.error = self.file.write_all(bytes).err();
+        }
+        if self.error.is_some() {
+            self.file.seek_relative(bytes.len() as i64)?;
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Seek for ErrorKeeper<'_> {
+    fn seek(&mut self, position: io::SeekFrom) -> io::Result<u64> {
+        self.file.seek(position)
+    }
 }

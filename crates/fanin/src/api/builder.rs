@@ -249,6 +249,7 @@ impl ExecutorBuilder {
                 name,
                 threads,
                 slots,
+                partial_batches: info.partial_batches,
                 memory: info.memory,
                 budget: memory.another_handle(),
                 pool: given_pool

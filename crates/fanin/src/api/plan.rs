@@ -6,6 +6,7 @@ use futures::Stream;
 use super::versions::Versions;
 use crate::base::error;
 use crate::graph::Key;
+use crate::observe::PlanMetrics;
 use crate::{
     Error, Executor, Graph, IntoRequest, Port, Request, Result, Run, Runs, Sequence, Spec, Tensor,
     TensorMut, run,
@@ -104,6 +105,12 @@ impl Plan {
         let plan = self.current();
         plan.check_open()?;
         plan.compiled.fault().map_or(Ok(()), Err)
+    }
+
+    /// Its part of [`Executor::metrics`], if the executor [measures](crate::ExecutorBuilder::measure).
+    pub fn metrics(&self) -> Option<PlanMetrics> {
+        let name = self.current().observer.meter_name()?.clone();
+        self.executor().plan_metrics().into_iter().find(|plan| plan.name == *name)
     }
 
     /// The executor that it is loaded on.

@@ -36,6 +36,8 @@ pub(crate) struct AttachedDevice {
     pub(crate) is_built_in: bool,
     /// `None` if it takes any number of calls at once.
     pub(super) queue: Option<DeviceQueue>,
+    /// As [`DeviceInfo::partial_batches`](crate::DeviceInfo::partial_batches), if its slots are more.
+    pub(crate) partial_batches: Option<usize>,
     pub(super) load: Load,
     pub(super) shared: SharedValues,
     memory_used: AtomicU64,
@@ -59,6 +61,7 @@ pub(crate) struct DeviceConfig {
     pub(crate) name: Arc<str>,
     pub(crate) threads: NonZeroUsize,
     pub(crate) slots: Option<NonZeroUsize>,
+    pub(crate) partial_batches: Option<usize>,
     pub(crate) memory: Option<u64>,
     pub(crate) budget: MemoryBudget,
     pub(crate) pool: LazyPool,
@@ -74,6 +77,8 @@ impl AttachedDevice {
         Self {
             health: Health::new(config.name.clone()),
             queue: config.slots.map(|slots| DeviceQueue::new(&config.name, slots.get())),
+            partial_batches: (config.partial_batches)
+                .filter(|&batches| config.slots.is_none_or(|slots| batches < slots.get())),
             group: config.group,
             name: config.name,
             device,

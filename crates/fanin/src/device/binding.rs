@@ -11,9 +11,10 @@ use tokio::time::Instant;
 use super::AttachedDevice;
 use super::bookings::{Backlog, Line};
 use super::costs::{Costs, Overruns, SHELF_LIFE};
+use super::queue::DeviceQueue;
 use crate::base::error;
 use crate::kernel::{RunParams, WorkSize};
-use crate::limit::Quota;
+use crate::limit::{Bounds, Quota};
 use crate::{Call, Error, Priority, Result};
 
 /// Timing an async closure that is quicker than this would cost more than it could tell.
@@ -26,6 +27,8 @@ pub(crate) struct DeviceBinding {
     pub(crate) device: Arc<AttachedDevice>,
     /// The plan's share of the device's queue.
     pub(super) quota: Arc<Quota>,
+    /// Where its calls wait that would go in as a batch that is not full, if the device limits those.
+    pub(super) partial_batches: Option<Box<(DeviceQueue, Arc<Quota>)>>,
     pub(crate) is_fallback: bool,
     // These two flags are hints, so they need no ordering.
     is_timed: AtomicBool,
@@ -94,7 +97,10 @@ impl DeviceBinding {
         is_fallback: bool,
         mode: CostMode,
     ) -> Self {
+        let queue =
+            |slots| (DeviceQueue::new(&device.name, slots), Quota::new(Bounds::NONE, None).into());
         Self {
+            partial_batches: device.partial_batches.map(queue).map(Box::new),
             device,
             quota,
             is_fallback,

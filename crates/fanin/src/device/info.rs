@@ -3,6 +3,7 @@
 #[must_use]
 pub struct DeviceInfo {
     pub(crate) slots: Option<usize>,
+    pub(crate) partial_batches: Option<usize>,
     pub(crate) cpu: CpuClaim,
     pub(crate) memory: Option<u64>,
 }
@@ -25,6 +26,14 @@ impl DeviceInfo {
     /// arrival, and leave the queue when their run is cancelled.
     pub fn slots(mut self, slots: usize) -> Self {
         self.slots = Some(slots);
+        self
+    }
+
+    /// For a device that has a queue of its own behind its slots, as a server or a GPU does. Calls that went straight
+    /// there would never wait, and so never be joined. With this, a node that [batches](crate::Batching) has at most
+    /// `batches` in the device that are not full, and its other calls wait until one ends or they fill a batch.
+    pub fn partial_batches(mut self, batches: usize) -> Self {
+        self.partial_batches = Some(batches.max(1));
         self
     }
 

@@ -81,11 +81,12 @@ impl Replicas {
         reply?
     }
 
-    /// Waits for a slot, for a call that may come to share it.
-    pub(crate) async fn reserve(&self, call: &Call) -> Result<Choice> {
+    /// Waits for a slot, for a call that may come to share it. `is_partial` says that too few calls wait to fill a batch.
+    pub(crate) async fn reserve(&self, call: &Call, is_partial: bool) -> Result<Choice> {
         loop {
             let mut choice = self.choose(call, true).await?;
-            if choice.slot.admit(call).await? {
+            let may_go = !is_partial || choice.slot.admit_partial(call).await;
+            if may_go && choice.slot.admit(call).await? {
                 return Ok(choice);
             }
         }

@@ -7,18 +7,21 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use super::DeviceBinding;
 use super::binding::CallSizes;
 use super::bookings::{Booking, Bookings};
+use super::queue::DeviceQueue;
+use super::{AttachedDevice, DeviceBinding};
 use crate::base::Clock;
 use crate::kernel::{SharedSlot, SlotShare, TurnGuard};
-use crate::limit::{Applicant, Permit, Resource};
+use crate::limit::{Applicant, Permit, Quota, Resource};
 use crate::trace::Span;
 use crate::{Call, Result};
 
 pub(crate) struct Slot {
     pub(crate) binding: Arc<DeviceBinding>,
     permit: Option<Permit>,
+    /// Its place among its node's partial batches.
+    partial_permit: Option<Permit>,
     booking: Option<Booking>,
     /// When its wait should end.
     due: Option<Instant>,
@@ -46,8 +49,9 @@ impl Slot {
         load.outstanding.fetch_add(1, Relaxed);
         load.last_used.store(load.clock.fetch_add(1, Relaxed) + 1, Relaxed);
         let clock = Clock::of(&call.params().runtime);
+        let (permit, partial_permit, booking, work) = Default::default();
         let mut slot =
-            Self { binding: binding.clone(), permit: None, booking: None, due, clock, work: None };
+            Self { binding: binding.clone(), permit, partial_permit, booking, due, clock, work };
         if binding.refuses() && binding.device.queue.is_some() {
             let cost = binding.book(call, may_share);
             let line = binding.line(call.params(), call.priority_in_queue());
@@ -66,19 +70,27 @@ impl Slot {
         self.booking = next(&mut bookings);
     }
 
+    /// Waits until its node may have one more batch in the device that is not full. `false` as for [`Slot::admit`].
+    pub(super) async fn admit_partial(&mut self, call: &Call) -> bool {
+        let Some((queue, quota)) = self.binding.partial_batches.as_deref() else { return true };
+        let applicant = applicant(quota, call);
+        self.partial_permit = match queue.try_acquire(&applicant) {
+            None => wait(&self.binding.device, queue, &applicant, call).await,
+            permit => permit,
+        };
+        self.partial_permit.is_some()
+    }
+
     /// Waits until the device has room. `false` if it is lost first: it has never seen the call, which is then safe to
     /// send elsewhere. Fails if the wait has left the call too little time.
     pub(super) async fn admit(&mut self, call: &Call) -> Result<bool> {
         let DeviceBinding { device, quota, .. } = &*self.binding;
         let mut has_waited = false;
         if let Some(queue) = device.queue.as_ref().filter(|_| self.permit.is_none()) {
-            let (share, priority) = (call.params().share(), call.priority_in_queue());
-            let applicant = Applicant { quota, tenant: None, share, priority, input_bytes: None };
+            let applicant = applicant(quota, call);
             self.permit = queue.try_acquire(&applicant);
             if self.permit.is_none() {
-                let _queued = call.activity().queue();
-                let waiting = pin!(queue.acquire(&applicant, &call.params().runtime));
-                let Ok(permit) = device.unless(device.health.withdrawn(), waiting).await else {
+                let Some(permit) = wait(device, queue, &applicant, call).await else {
                     return Ok(false);
                 };
                 (self.permit, has_waited) = (Some(permit), true);
@@ -116,6 +128,23 @@ impl Slot {
     }
 }
 
+fn applicant<'a>(quota: &'a Arc<Quota>, call: &'a Call) -> Applicant<'a> {
+    let (share, priority) = (call.params().share(), call.priority_in_queue());
+    Applicant { quota, tenant: None, share, priority, input_bytes: None }
+}
+
+/// `None` if the device is lost first.
+async fn wait(
+    device: &AttachedDevice,
+    queue: &DeviceQueue,
+    applicant: &Applicant<'_>,
+    call: &Call,
+) -> Option<Permit> {
+    let _queued = call.activity().queue();
+    let waiting = pin!(queue.acquire(applicant, &call.params().runtime));
+    device.unless(device.health.withdrawn(), waiting).await.ok()
+}
+
 impl Drop for Slot {
     fn drop(&mut self) {
         if let Some(Work { started: Some((sizes, start)), has_succeeded, .. }) = self.work {
@@ -131,10 +160,15 @@ impl Drop for Slot {
             self.book(|_| None);
             self.binding.unbook();
         }
-        let DeviceBinding { device, quota, .. } = &*self.binding;
+        let DeviceBinding { device, quota, partial_batches, .. } = &*self.binding;
         device.load.outstanding.fetch_sub(1, Relaxed);
         // Last, so that the next call finds this copy free and this cost known.
         if let Some((queue, permit)) = device.queue.as_ref().zip(self.permit.take()) {
+            queue.release(quota, permit);
+        }
+        if let Some(((queue, quota), permit)) =
+            partial_batches.as_deref().zip(self.partial_permit.take())
+        {
             queue.release(quota, permit);
         }
     }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{AnyKey, Key, Selector};
 use crate::kernel::EmitGate;
-use crate::trace::Trace;
+use crate::trace::{Trace, TraceContext};
 use crate::{CancellationToken, Data, IfBusy, Priority, RunId, Tensor, TensorMut};
 
 /// What one run is given and asked for. It is checked by [`Plan::run`](crate::Plan::run).
@@ -30,6 +30,7 @@ pub struct Request {
     pub(crate) traces: Vec<Trace>,
     pub(crate) priority: Option<Priority>,
     pub(crate) tenant: Option<Arc<str>>,
+    pub(crate) trace_context: Option<TraceContext>,
     pub(crate) emit_gate: Option<Arc<EmitGate>>,
     pub(crate) if_busy: Option<IfBusy>,
     pub(crate) leaves_on_device: bool,
@@ -104,6 +105,12 @@ impl Request {
     /// as the user. A later value of the same type wins. Contexts are never logged.
     pub fn context<T: Send + Sync + 'static>(mut self, value: T) -> Self {
         self.context.push(Data::new(value));
+        self
+    }
+
+    /// Makes the run, and those inside it, part of a trace that spans services. Remote nodes pass it on.
+    pub fn trace_context(mut self, context: TraceContext) -> Self {
+        self.trace_context = Some(context);
         self
     }
 

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use super::{Call, RunParams, SharedWork};
 use crate::base::{Sink, error, now_on};
+use crate::trace::TraceContext;
 use crate::{CancellationToken, DType, Data, Error, Priority, Result, RunId, Tensor};
 
 /// How much work a call is, for estimating its cost.
@@ -57,6 +58,11 @@ impl Call {
     /// The run's id. For a batch, that of its first member.
     pub fn run_id(&self) -> RunId {
         self.params().id
+    }
+
+    /// The request's [trace context](crate::Request::trace_context). For a batch, that of the first member that has one.
+    pub fn trace_context(&self) -> Option<&TraceContext> {
+        self.members().iter().find_map(|member| member.params().trace_context.as_ref())
     }
 
     /// The request's [tenant](crate::Request::tenant). A batch has one only if all its members have the same.

@@ -13,6 +13,7 @@ use super::{EmitGate, NodeActivity, Resources, SharedWork, UsedVersion};
 use crate::base::NodeId;
 use crate::limit::{Share, Tenant};
 use crate::observe::Probe;
+use crate::trace::TraceContext;
 use crate::{CancellationToken, DType, Data, Error, Priority, Result, RunId, TensorMut};
 
 /// What is fixed when a run starts.
@@ -24,6 +25,7 @@ pub(crate) struct RunParams {
     /// Whether it runs inside a batch of several tenants' calls.
     pub(crate) mixes_tenants: bool,
     pub(crate) context: Vec<Data>,
+    pub(crate) trace_context: Option<TraceContext>,
     /// Where its tasks run, and whose clock its deadline is on.
     pub(crate) runtime: Handle,
     pub(crate) token: RunToken,

@@ -86,7 +86,16 @@ impl Site {
     /// # Cancel safety
     /// Dropping the future leaves the queue.
     pub async fn reserve(&self, call: &Call) -> Result<ReservedSlot> {
-        self.0.replicas.reserve(call).await.map(ReservedSlot)
+        self.reserve_for_batch(call, false).await
+    }
+
+    /// As [`Site::reserve`], within the device's limit on [partial batches](crate::DeviceInfo::partial_batches).
+    pub(super) async fn reserve_for_batch(
+        &self,
+        call: &Call,
+        is_partial: bool,
+    ) -> Result<ReservedSlot> {
+        self.0.replicas.reserve(call, is_partial).await.map(ReservedSlot)
     }
 
     /// Whether `call` may use `slot`. It may not where it has failed, or on a fallback device, while
@@ -120,7 +129,8 @@ impl Site {
 
     /// Whether calls may have to wait for one of its devices.
     pub(super) fn has_queue(&self) -> bool {
-        self.0.replicas.bindings().any(|binding| binding.device.slots().is_some())
+        let mut devices = self.0.replicas.bindings().map(|binding| &binding.device);
+        devices.any(|device| device.slots().is_some() || device.partial_batches.is_some())
     }
 
     /// What the innermost layer wraps.

@@ -118,6 +118,9 @@ impl Parent<'_> {
         }
         request.deadline = request.deadline.into_iter().chain(deadline).min();
         request.id.get_or_insert(parent.params.id);
+        if request.trace_context.is_none() {
+            request.trace_context.clone_from(&parent.params.trace_context);
+        }
         let depth = parent.lineage.as_ref().map_or(0, |lineage| lineage.depth) + 1;
         let members = match self {
             Self::Call(call) | Self::Map { call, .. } => call.members().len() as u64,

@@ -101,7 +101,10 @@ enum Path {
 impl<'a> NodeRun<'a> {
     #[inline]
     fn new(run: &'a Arc<RunState>, node: NodeId) -> Self {
-        let node_span = || tracing::debug_span!("node", name = &*run.node_info(node).name);
+        let node_span = || {
+            let name = || &*run.node_info(node).name;
+            tracing::debug_span!("node", name = name(), otel.name = name())
+        };
         let span = match &run.span {
             RunSpan::Callers(_) => None,
             RunSpan::Own(span) => span.in_scope(|| CarriedSpan::capture(node_span).map(Box::new)),

@@ -304,6 +304,7 @@ fn params(id: RunId, runtime: Handle, now: Option<Instant>, request: &mut Reques
         tenant: None,
         mixes_tenants: false,
         context: std::mem::take(&mut request.context),
+        trace_context: request.trace_context.take(),
         runtime,
         token: request.tokens.first().map(RunToken::child_of).unwrap_or_default(),
         probe: None,
@@ -351,8 +352,8 @@ fn probe(
 fn span(plan: &PlanVersion, id: RunId) -> RunSpan {
     let mut is_own = false;
     let span = CarriedSpan::capture(|| {
-        let span =
-            tracing::debug_span!("run", graph = plan.compiled.graph.name(), id = u64::from(id));
+        let graph = plan.compiled.graph.name();
+        let span = tracing::debug_span!("run", graph, id = u64::from(id), otel.name = graph);
         is_own = !span.is_disabled();
         span
     });

@@ -22,8 +22,11 @@ struct Label(String);
 impl<S: Subscriber + for<'a> LookupSpan<'a>> Layer<S> for Recorder {
     fn on_new_span(&self, attributes: &Attributes<'_>, id: &Id, context: Context<'_, S>) {
         let mut label = attributes.metadata().name().to_owned();
-        attributes
-            .record(&mut |_: &Field, value: &dyn std::fmt::Debug| label += &format!(" {value:?}"));
+        attributes.record(&mut |field: &Field, value: &dyn std::fmt::Debug| {
+            if field.name() != "otel.name" {
+                label += &format!(" {value:?}");
+            }
+        });
         context.span(id).unwrap().extensions_mut().insert(Label(label.replace('"', "")));
     }
 

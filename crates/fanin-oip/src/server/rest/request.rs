@@ -6,11 +6,12 @@ use std::marker::PhantomData;
 use anyhow::{Context, bail, ensure};
 use fanin::{DType, Tensor, with_element};
 use serde::Deserialize;
-use serde::de::{self, IgnoredAny, SeqAccess};
+use serde::de::{self, SeqAccess};
 use serde_json::value::RawValue;
 
 use super::elements;
-use crate::server::models::{Inference, check_parameters};
+use super::parameters::Parameters;
+use crate::server::inference::Inference;
 use crate::server::refusal::Refusal;
 use crate::wire::messages::TensorMetadata;
 use crate::wire::{Allowance, HIGHEST_RANK, MOST_TENSORS, clip, from_raw};
@@ -55,19 +56,6 @@ struct Output {
     parameters: Option<Parameters>,
 }
 
-/// Of a request or of a tensor. Others are skipped.
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(default)]
-struct Parameters {
-    priority: u64,
-    timeout: u64,
-    binary_data_output: bool,
-    binary_data: Option<bool>,
-    binary_data_size: Option<usize>,
-    classification: Option<IgnoredAny>,
-    shared_memory_region: Option<IgnoredAny>,
-}
-
 pub(super) fn parse(
     body: &[u8],
     json_length: Option<usize>,
@@ -78,15 +66,12 @@ pub(super) fn parse(
         split.ok_or_else(|| Refusal::invalid("the body is shorter than its JSON's length"))?;
     let body: Body<'_> = serde_json::from_slice(json).map_err(Refusal::invalid)?;
     let (inputs, outputs) = (body.inputs.0, body.outputs.map(|few| few.0).unwrap_or_default());
-    for parameters in inputs
-        .iter()
-        .filter_map(|it| it.parameters)
-        .chain(outputs.iter().filter_map(|it| it.parameters))
+    let of_tensors =
+        inputs.iter().map(|it| &it.parameters).chain(outputs.iter().map(|it| &it.parameters));
+    if let Some(name) =
+        of_tensors.chain([&body.parameters]).find_map(|it| it.as_ref()?.refused.as_ref())
     {
-        check_parameters(|name| match name {
-            "classification" => parameters.classification.is_some(),
-            _ => parameters.shared_memory_region.is_some(),
-        })?;
+        return Err(Refusal::unsupported_parameter(name));
     }
 
     let mut allowance = Allowance::new(limit);
@@ -108,8 +93,9 @@ pub(super) fn parse(
     }
     let Parameters { priority, timeout, binary_data_output, .. } =
         body.parameters.unwrap_or_default();
-    let chosen =
-        outputs.iter().filter_map(|it| Some((it.name.clone(), it.parameters?.binary_data?)));
+    let chosen = outputs
+        .iter()
+        .filter_map(|it| Some((it.name.clone(), it.parameters.as_ref()?.binary_data?)));
     let wishes = Wishes { id: body.id, is_binary: binary_data_output, outputs: chosen.collect() };
     let outputs = outputs.into_iter().map(|output| output.name).collect();
     Ok((Inference { inputs, outputs, priority, timeout_micros: timeout, deadline: None }, wishes))
@@ -121,7 +107,7 @@ fn decode(
     allowance: &mut Allowance,
 ) -> anyhow::Result<Tensor> {
     let form = allowance.admit(&input.datatype, &input.shape.0)?;
-    match (input.data, input.parameters.and_then(|it| it.binary_data_size)) {
+    match (input.data, input.parameters.as_ref().and_then(|it| it.binary_data_size)) {
         (Some(data), None) => elements::parse(&form, data.get()),
         (None, Some(size)) => from_raw(
             &form,

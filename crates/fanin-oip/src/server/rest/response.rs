@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use axum::response::{IntoResponse, Response};
-use fanin::{DType, Element, Number, Tensor, with_element};
-use http::header;
+use bytes::Bytes;
+use fanin::{DType, Element, MemoryReservation, Number, Tensor, with_element};
+use http::{HeaderMap, HeaderValue, header};
 use serde::ser::Error;
 use serde::{Serialize, Serializer};
 
 use super::JSON_LENGTH;
 use super::request::Wishes;
-use crate::server::gate::Held;
-use crate::server::models::Answer;
+use crate::server::inference::Answer;
 use crate::server::refusal::Refusal;
 use crate::wire::{FAILURES, to_raw, type_name};
 
@@ -42,12 +41,12 @@ enum Contents<'a> {
     Parameters { binary_data_size: usize },
 }
 
+/// The headers and the body, and the memory that is held for that.
 pub(super) fn write(
     model_name: &str,
     answer: &Answer,
     wishes: &Wishes,
-    held: &Held,
-) -> Result<Response, Refusal> {
+) -> Result<(HeaderMap, Bytes, Option<MemoryReservation>), Refusal> {
     let (mut outputs, mut blobs, mut most_bytes) = (Vec::new(), Vec::new(), 0_usize);
     for (name, tensor) in &answer.outputs {
         let contents = if wishes.is_binary(name) {
@@ -77,17 +76,19 @@ pub(super) fn write(
     // With room for the names and shapes, so that it does not grow by doubling.
     let mut bytes = Vec::with_capacity(most_bytes + 256 * (1 + body.outputs.len()));
     serde_json::to_writer(&mut bytes, &body).map_err(Refusal::invalid)?;
-    let json_length = bytes.len().to_string();
+    let json_length = bytes.len();
     blobs.iter().for_each(|blob| bytes.extend_from_slice(blob));
     if let Some(memory) = &mut memory {
         bytes.shrink_to_fit();
         memory.shrink(most_bytes.saturating_sub(bytes.len()) as u64);
     }
-    let bytes = held.charge(bytes.into(), memory);
-    Ok(match blobs.is_empty() {
-        true => ([(header::CONTENT_TYPE, "application/json")], bytes).into_response(),
-        false => ([(JSON_LENGTH, json_length)], bytes).into_response(),
-    })
+    let mut headers = HeaderMap::new();
+    let kind = if blobs.is_empty() { "application/json" } else { "application/octet-stream" };
+    headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+    if !blobs.is_empty() {
+        headers.insert(JSON_LENGTH, json_length.into());
+    }
+    Ok((headers, bytes.into(), memory))
 }
 
 /// The most bytes that the elements take as JSON.

@@ -39,11 +39,15 @@ struct Waiting {
     waiters: BTreeMap<Position, Waiter>,
     arrivals: u64,
     rows: usize,
+    size: usize,
 }
 
 impl Waiting {
     fn remove(&mut self, position: Position) -> Option<Waiter> {
-        self.waiters.remove(&position).inspect(|waiter| self.rows -= waiter.shape.rows)
+        self.waiters.remove(&position).inspect(|waiter| {
+            self.rows -= waiter.shape.rows;
+            self.size = self.size.wrapping_sub(waiter.call.size());
+        })
     }
 }
 
@@ -51,6 +55,8 @@ impl Waiting {
 pub(super) struct Entry<'a> {
     queue: &'a BatchQueue,
     position: Position,
+    /// Whether, with it, as much waits as a batch holds.
+    pub(super) fills_batch: bool,
 }
 
 impl BatchQueue {
@@ -59,11 +65,13 @@ impl BatchQueue {
     }
 
     pub(super) fn push(&self, waiter: Waiter) -> Entry<'_> {
-        let Waiting { waiters, arrivals, rows } = &mut *self.waiting.lock();
+        let Waiting { waiters, arrivals, rows, size } = &mut *self.waiting.lock();
         (*arrivals, *rows) = (*arrivals + 1, *rows + waiter.shape.rows);
+        *size = size.wrapping_add(waiter.call.size());
+        let fills_batch = *rows >= self.options.max_rows || *size >= self.options.max_size;
         let position = (Reverse(waiter.call.priority()), *arrivals);
         waiters.insert(position, waiter);
-        Entry { queue: self, position }
+        Entry { queue: self, position, fills_batch }
     }
 
     fn window(&self) -> usize {

@@ -13,6 +13,7 @@
 //! ```
 
 mod chrome;
+mod context;
 mod event;
 mod period;
 mod summary;
@@ -20,6 +21,7 @@ mod summary;
 use std::sync::Arc;
 use std::{fmt, io};
 
+pub use context::TraceContext;
 pub use event::{Event, Level, Phase};
 use parking_lot::Mutex;
 pub use period::Period;

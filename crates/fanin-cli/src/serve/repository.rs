@@ -1,0 +1,46 @@
+//! The folders of models, as clients see them.
+
+use anyhow::Context;
+use fanin::async_trait;
+use fanin_oip::Server;
+use tokio::sync::{mpsc, oneshot};
+
+use super::sources::Folder;
+
+/// A client's request, for the one task that loads models.
+pub struct Command {
+    pub name: String,
+    pub is_load: bool,
+    pub done: oneshot::Sender<anyhow::Result<()>>,
+}
+
+pub struct Repository {
+    pub folders: Vec<Folder>,
+    pub commands: mpsc::Sender<Command>,
+}
+
+impl Repository {
+    async fn send(&self, name: &str, is_load: bool) -> anyhow::Result<()> {
+        let (done, result) = oneshot::channel();
+        _ = self.commands.send(Command { name: name.into(), is_load, done }).await;
+        result.await.context("the server is shutting down")?
+    }
+}
+
+#[async_trait]
+impl fanin_oip::Repository for Repository {
+    async fn names(&self) -> anyhow::Result<Vec<String>> {
+        let folders = self.folders.clone();
+        let list = move || folders.iter().map(Folder::list).collect::<anyhow::Result<Vec<_>>>();
+        let sources = tokio::task::spawn_blocking(list).await??;
+        Ok(sources.into_iter().flatten().map(|source| source.name).collect())
+    }
+
+    async fn load(&self, _: &Server, name: &str) -> anyhow::Result<()> {
+        self.send(name, true).await
+    }
+
+    async fn unload(&self, _: &Server, name: &str) -> anyhow::Result<()> {
+        self.send(name, false).await
+    }
+}
