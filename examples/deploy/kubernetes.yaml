@@ -8,6 +8,7 @@ metadata:
   name: fanin
 spec:
   replicas: 2
+  minReadySeconds: 5
   strategy:
     rollingUpdate: { maxUnavailable: 0 }
   selector:

@@ -248,7 +248,8 @@ def a_trace_spans_three_servers_of_which_one_exports_nothing(
     trace, parent = "1a" * 16, "2b" * 8
     # The second is not sampled.
     for header in [f"00-{trace}-{parent}-01", f"00-{'3c' * 16}-{parent}-00"]:
-        urlopen(Request(url, json.dumps(body).encode(), {"traceparent": header})).read()
+        headers = {"traceparent": header, "accept-encoding": "gzip, br"}
+        urlopen(Request(url, json.dumps(body).encode(), headers)).read()
     first.stop()
     last.stop()
 
@@ -256,7 +257,7 @@ def a_trace_spans_three_servers_of_which_one_exports_nothing(
     for batch in [it for request in received for it in request.resource_spans]:
         attributes = {it.key: it.value.string_value for it in batch.resource.attributes}
         for span in [it for scope in batch.scope_spans for it in scope.spans]:
-            assert span.trace_id.hex() == trace
+            assert span.trace_id.hex() == trace and not span.status.code
             label = f"{attributes['service.name']} {span.name}"
             children[span.parent_span_id.hex()] = label, span.span_id.hex()
     chain = []

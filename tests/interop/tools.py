@@ -76,6 +76,18 @@ def perf_analyzer_measures(stack: ExitStack, folder: Path) -> None:
         assert re.search(r"throughput: [1-9]", report), report
 
 
+def perf_analyzer_streams_from_a_generator(stack: ExitStack, _: Path) -> None:
+    model = "lm=hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+    served = Served(stack, model, "--max-tokens=2")
+    options = f"-m lm -i grpc -u {served.grpc} --streaming --string-data hi"
+    command = [*sys.argv[2:], *options.split(), "--request-count=3"]
+    report = subprocess.check_output(command, text=True, timeout=120)
+    assert re.search(r"Successful request count: [1-9]", report), report
+
+
 run_checks(
-    kserves_clients_infer, grpcs_health_client_hears_of_a_drain, perf_analyzer_measures
+    kserves_clients_infer,
+    grpcs_health_client_hears_of_a_drain,
+    perf_analyzer_measures,
+    perf_analyzer_streams_from_a_generator,
 )

@@ -16,7 +16,7 @@ mod imp {
     use std::io;
 
     use futures::stream::{self, Stream, StreamExt, select_all};
-    use libc::{SIGHUP, SIGINT, SIGTERM};
+    use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
     /// These no longer end the process.
     fn listen(
@@ -42,7 +42,7 @@ mod imp {
     /// A signal still ends the process, and one that it was started to ignore, as by `nohup`, is still ignored.
     pub fn remove_drafts_when_stopped() -> io::Result<()> {
         let mut signals =
-            listen([SIGHUP, SIGINT, SIGTERM].into_iter().filter(|&it| !is_ignored(it)))?;
+            listen([SIGHUP, SIGINT, SIGQUIT, SIGTERM].into_iter().filter(|&it| !is_ignored(it)))?;
         tokio::spawn(async move {
             let Some(number) = signals.next().await else { return };
             super::remove_drafts();

@@ -98,8 +98,15 @@ impl<E: Engine> Kernel for ModelKernel<E> {
     async fn call(&self, call: Call) -> anyhow::Result<Reply> {
         let (work, _while_wanted) = self.loaded.engine.clone().prepare()?;
         let (loaded, health) = (self.loaded.clone(), self.health.clone());
-        let blame =
-            move |error, engine: &E| engine.fault().map_or(error, |it| health.fail(it).into());
+        let blame = move |error: anyhow::Error, engine: &E| {
+            // Asking may wait for other models' work, which a client's mistake should not cost.
+            let kind = error.downcast_ref().map(Error::kind);
+            let may_be_lost = !matches!(
+                kind,
+                Some(ErrorKind::InvalidInput | ErrorKind::Cancelled | ErrorKind::OutOfMemory)
+            );
+            may_be_lost.then(|| engine.fault()).flatten().map_or(error, |it| health.fail(it).into())
+        };
         let work = move |call: &mut Call| {
             run(&loaded.model, work, call).map_err(|it| blame(it, &loaded.engine))
         };

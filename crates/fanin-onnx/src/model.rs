@@ -63,8 +63,8 @@ impl Model {
     /// The model's own file, and those that its weights are still in.
     pub fn files(&self) -> Vec<PathBuf> {
         let mut proto = self.proto().clone();
-        let weights =
-            proto.weights_mut().into_iter().filter_map(|it| Some(it.stored.as_ref()?.path()));
+        let stored = proto.weights_mut().into_iter().filter_map(|it| it.stored.as_ref());
+        let weights = stored.map(|it| it.file.link.as_deref().unwrap_or(it.path()));
         let files: HashSet<_> = weights.chain([self.path()]).collect();
         files.into_iter().map(Into::into).collect()
     }

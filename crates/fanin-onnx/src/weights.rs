@@ -95,7 +95,9 @@ fn find_external(
     let location = entry("location").with_context(|| format!("weight {name:?} names no file"))?;
     if !files.contains_key(location) {
         let path = resolve(model, location)?;
-        files.insert(location.clone(), Arc::new(WeightFile::new(path.clone(), &path.metadata()?)));
+        let mut file = WeightFile::new(path.clone(), &path.metadata()?);
+        file.link = Some(model.with_file_name("").join(location));
+        files.insert(location.clone(), file.into());
     }
     let (file, offset) = (files[location].clone(), number("offset")?.unwrap_or(0));
     let len =

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use fanin_oip::Tls;
 
-use super::stamps::{Stamps, Watch};
+use super::stamps::Watch;
 use crate::output;
 
 pub struct Certificate {
@@ -28,7 +28,7 @@ impl Certificate {
 
     /// If its files have changed.
     pub fn renew(&mut self) {
-        let now = Stamps::of(&self.watch.paths);
+        let now = self.watch.now();
         if std::mem::replace(&mut self.watch.used, now) == self.watch.used {
             return;
         }

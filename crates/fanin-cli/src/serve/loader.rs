@@ -1,7 +1,5 @@
 //! From one model's files to its place in the server.
 
-use std::path::PathBuf;
-
 use anyhow::ensure;
 use fanin::{Executor, MemoryBudget};
 use fanin_api::Api;
@@ -40,15 +38,16 @@ impl Loader {
             }
             false => self.memory.overrule(Target::read(&source.target, &self.placing).await?),
         };
-        let own: Option<PathBuf> = (!source.is_by_name).then(|| source.target.clone());
-        let watch = Watch::new(target.files().into_iter().chain(own).collect());
+        let (mut files, folder) =
+            (target.files(), source.is_by_name.then(|| source.target.clone()));
+        files.extend(folder.is_none().then(|| source.target.clone()));
+        let watch = Watch::with_folder(files, folder);
         if served == Some(&watch.used) {
             return Ok(None);
         }
         // A mixture of two versions might load, and give wrong answers.
         let check_unchanged = || {
-            let is_mixed =
-                before.contradicts(&watch.used) || Stamps::of(&watch.paths) != watch.used;
+            let is_mixed = before.contradicts(&watch.used) || watch.now() != watch.used;
             ensure!(!is_mixed, "its files have changed while they were read");
             Ok(())
         };

@@ -104,8 +104,8 @@ fn address(text: &str) -> anyhow::Result<SocketAddr> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    // First, so that one during the loads does not end the process.
-    let hangups = signals::hangups()?;
+    // First, so that SIGHUP during the loads does not end the process, and SIGTERM does even in a container.
+    let (hangups, mut stop) = (signals::hangups()?, signals::stop()?.boxed());
     let (singles, folders) = sources::parse(&args.targets)?;
     let by_name = singles.iter().filter(|source| source.is_by_name).count();
     if folders.is_empty() && by_name == 0 {
@@ -122,7 +122,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 
     let (sender, commands) = mpsc::channel(1);
     let server = token.into_iter().fold(limited(&args), ServerBuilder::bearer_token);
-    let server = server.repository(Repository { folders: folders.clone(), commands: sender });
+    let names = singles.iter().map(|source| source.name.clone()).collect();
+    let server = server.repository(Repository {
+        folders: folders.clone(),
+        singles: names,
+        commands: sender,
+    });
     let api = Api::new(server.allow_model_control(args.allow_model_control), [])?;
     let Args { memory, placing, pretrained, watch, .. } = args;
     let (budget, is_lenient) =
@@ -136,9 +141,12 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         }
     }
     let loader = Loader { api: api.clone(), placing, memory, pretrained, budget, is_lenient };
-    let models = Models::start(loader, singles, folders).await?;
+    let models = tokio::select! {
+        models = Models::start(loader, singles, folders) => models?,
+        () = &mut stop => return Ok(()),
+    };
 
-    let stop = signals::stop()?.map(|()| output::note("draining"));
+    let stop = stop.map(|()| output::note("draining"));
     output::note(format_args!("serving {:?}: {}", api.server().model_names(), places.join(", ")));
     // On a worker, as reading a model blocks this thread.
     let serving = tokio::spawn(async move { api.serve(listeners, stop).await });
@@ -160,6 +168,7 @@ async fn keep_current(
     loop {
         tokio::select! {
             Some(()) = hangups.next() => {
+                tracing::info!("SIGHUP: looking for changes");
                 certificate.iter_mut().for_each(Certificate::renew);
                 models.refresh(Trigger::Hangup).await;
             }

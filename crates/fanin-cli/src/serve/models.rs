@@ -1,9 +1,11 @@
 //! Keeps the server's models in step with their files.
 
 use std::collections::BTreeSet;
+use std::panic::AssertUnwindSafe;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use futures::FutureExt;
 use indexmap::IndexMap;
 use tokio::time::Instant;
 
@@ -77,6 +79,7 @@ impl Models {
         errors.difference(&self.listing_errors).for_each(output::error);
         self.listing_errors = errors;
         let (server, is_complete) = (self.loader.api.server(), self.listing_errors.is_empty());
+        let had_models = !self.all.is_empty();
         self.all.retain(|name, model| {
             let is_missing = is_complete && !listed.contains(name) && !model.source.root.exists();
             let was_missing = std::mem::replace(&mut model.was_missing, is_missing);
@@ -87,6 +90,9 @@ impl Models {
             }
             !has_gone
         });
+        if had_models && self.all.is_empty() {
+            output::warning("no model is left to serve");
+        }
         for model in self.all.values_mut().filter(|model| !model.was_missing) {
             let has_changed =
                 if trigger == Trigger::Poll { model.watch.poll() } else { Some(true) };
@@ -118,8 +124,9 @@ impl Models {
 
     /// Makes sure that `all` has it.
     fn find(&mut self, name: &str) -> anyhow::Result<()> {
+        self.list();
         let is_in_folder =
-            self.list().0.contains(name) && self.singles.iter().all(|it| it.name != name);
+            self.all.contains_key(name) && self.singles.iter().all(|it| it.name != name);
         ensure!(is_in_folder, "no folder has a model {name:?} of its own");
         Ok(())
     }
@@ -160,7 +167,9 @@ impl Model {
         paths.extend((!paths.contains(&self.source.root)).then(|| self.source.root.clone()));
         let before = Watch::new(paths);
         let served = matches!(self.state, State::Served).then_some(&self.watch.used);
-        match loader.load(&self.source, served, &before.used).await {
+        let loading =
+            AssertUnwindSafe(loader.load(&self.source, served, &before.used)).catch_unwind();
+        match loading.await.unwrap_or_else(|panic| Err(fanin::Error::from_panic(&*panic).into())) {
             Ok(None) => Ok(false),
             Ok(Some(watch)) => {
                 (self.watch, self.state) = (watch, State::Served);

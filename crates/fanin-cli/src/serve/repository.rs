@@ -1,5 +1,7 @@
 //! The folders of models, as clients see them.
 
+use std::collections::BTreeSet;
+
 use anyhow::Context;
 use fanin::async_trait;
 use fanin_oip::Server;
@@ -16,6 +18,8 @@ pub struct Command {
 
 pub struct Repository {
     pub folders: Vec<Folder>,
+    /// The names of the other targets.
+    pub singles: Vec<String>,
     pub commands: mpsc::Sender<Command>,
 }
 
@@ -29,11 +33,15 @@ impl Repository {
 
 #[async_trait]
 impl fanin_oip::Repository for Repository {
-    async fn names(&self) -> anyhow::Result<Vec<String>> {
+    async fn names(&self, server: &Server) -> anyhow::Result<Vec<String>> {
         let folders = self.folders.clone();
         let list = move || folders.iter().map(Folder::list).collect::<anyhow::Result<Vec<_>>>();
         let sources = tokio::task::spawn_blocking(list).await??;
-        Ok(sources.into_iter().flatten().map(|source| source.name).collect())
+        // One whose files have been deleted can still be unloaded.
+        let served = server.model_names().into_iter().filter(|name| !self.singles.contains(name));
+        let names: BTreeSet<_> =
+            sources.into_iter().flatten().map(|source| source.name).chain(served).collect();
+        Ok(names.into_iter().collect())
     }
 
     async fn load(&self, _: &Server, name: &str) -> anyhow::Result<()> {

@@ -14,9 +14,10 @@ use super::sources::is_hidden;
 /// How far below a model's folder its files are looked for.
 const DEEPEST: usize = 3;
 
-/// What some files were like at one time. One that is missing is left out.
+/// What some files were like at one time. One that is missing is left out, and one of which only the name counts has no
+/// stamp.
 #[derive(Clone, Default, PartialEq)]
-pub struct Stamps(BTreeMap<PathBuf, Stamp>);
+pub struct Stamps(BTreeMap<PathBuf, Option<Stamp>>);
 
 #[derive(Clone, PartialEq)]
 struct Stamp {
@@ -29,21 +30,23 @@ struct Stamp {
 
 impl Stamps {
     /// A folder stands for the files in it, and a link for what it points to. This blocks.
-    pub fn of(paths: &[PathBuf]) -> Self {
+    fn of(paths: &[PathBuf]) -> Self {
         let walk = |path| WalkDir::new(path).follow_links(true).max_depth(DEEPEST).into_iter();
         let entries = paths.iter().flat_map(|path| {
             walk(path).filter_entry(|it| it.depth() == 0 || !is_hidden(it.file_name()))
         });
         let stamp = |entry: walkdir::DirEntry| {
             let metadata = entry.metadata().ok().filter(Metadata::is_file)?;
-            Some((entry.into_path(), Stamp::of(&metadata)))
+            Some((entry.into_path(), Some(Stamp::of(&metadata))))
         };
         Self(entries.flatten().filter_map(stamp).collect())
     }
 
     /// Whether a file that both have differs.
     pub fn contradicts(&self, other: &Self) -> bool {
-        self.0.iter().any(|(path, stamp)| other.0.get(path).is_some_and(|it| it != stamp))
+        let differs =
+            |(path, ours): (_, &Option<_>)| Some(ours.as_ref()? != other.0.get(path)?.as_ref()?);
+        self.0.iter().filter_map(differs).any(|differs| differs)
     }
 }
 
@@ -63,6 +66,8 @@ impl Stamp {
 /// Files that something was made from.
 pub struct Watch {
     pub paths: Vec<PathBuf>,
+    /// A folder in which a new file counts as a change, as it may be one that was missed.
+    folder: Option<PathBuf>,
     /// When it was made.
     pub used: Stamps,
     /// At the latest poll.
@@ -71,12 +76,22 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(paths: Vec<PathBuf>) -> Self {
-        Self { used: Stamps::of(&paths), paths, polled: None }
+        Self::with_folder(paths, None)
+    }
+
+    pub fn with_folder(paths: Vec<PathBuf>, folder: Option<PathBuf>) -> Self {
+        let watch = Self { paths, folder, used: Stamps::default(), polled: None };
+        Self { used: watch.now(), ..watch }
+    }
+
+    pub fn now(&self) -> Stamps {
+        let names = Stamps::of(self.folder.as_slice()).0.into_keys().map(|path| (path, None));
+        Stamps(names.chain(Stamps::of(&self.paths).0).collect())
     }
 
     /// `None` while they change from one poll to the next, and otherwise whether they have changed since they were used.
     pub fn poll(&mut self) -> Option<bool> {
-        let now = Stamps::of(&self.paths);
+        let now = self.now();
         let has_changed = now != self.used;
         (self.polled.replace(now) == self.polled).then_some(has_changed)
     }

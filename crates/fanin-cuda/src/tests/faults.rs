@@ -11,7 +11,7 @@ async fn after_a_sticky_fault_every_waiter_gets_an_error_and_the_device_is_unhea
     let trap = rig.executor.load(&twice("trap")).await.unwrap();
     let mut earlier = rig.plan.run(x([1.0_f32]).leave_on_device()).await.unwrap();
     // The trap's stream alone advances.
-    rig.sim.lock().held.extend(0..9);
+    rig.sim.lock().held.extend(0..=rig.cuda.0.options.streams);
     let mut runs = vec![trap.run(x([1.0_f32]).leave_on_device())];
     let stream = rig.launched(3).await[2];
     runs.extend((0..10).map(|_| rig.plan.run(x([1.0_f32]))));
@@ -116,9 +116,15 @@ async fn a_gpu_that_can_make_no_more_events_is_not_lost() {
     let rig = Rig::new(&twice("add")).await;
     rig.sim.lock().has_room_for_events = false;
     for result in join_all((0..20).map(|_| rig.plan.run(x([1.0_f32])))).await {
-        assert_eq!(y(result), [2.0]);
+        // One that must wait for another stream fails alone.
+        match result {
+            Err(error) => assert!(error.to_string().ends_with("out of memory"), "{error}"),
+            result => assert_eq!(y(result), [2.0]),
+        }
     }
     rig.plan.check_ready().unwrap();
+    rig.sim.lock().has_room_for_events = true;
+    assert_eq!(y(rig.plan.run(x([1.0_f32])).await), [2.0]);
 }
 
 #[tokio::test]

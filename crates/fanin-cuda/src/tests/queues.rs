@@ -16,7 +16,7 @@ async fn a_fixed_queue_has_its_slots_ahead_and_uploads_while_every_call_is_stuck
     let rig = Rig::new(&twice("add")).await;
     let queue = queue(&rig.cuda, Spec::f32().dim(256)).unwrap();
     assert_eq!((rig.cuda.stats().allocations, rig.cuda.stats().idle_bytes), (4, 4096));
-    rig.sim.lock().held.extend(0..8);
+    rig.sim.lock().held.extend(0..rig.cuda.0.options.streams);
     let (producer, consumer) = (queue.producer("loader").unwrap(), queue.consumer());
     for _ in 0..20 {
         producer.push(Tensor::from(vec![1.0_f32; 256])).await.unwrap();

@@ -72,7 +72,8 @@ impl Endpoints {
         self
     }
 
-    /// How often a server is asked whether its models are ready. The default is a second.
+    /// How often a server is asked whether its models are ready. The default is a second. One that is not is asked at
+    /// least ten times a second.
     pub fn probe_interval(mut self, interval: Duration) -> Self {
         self.options.probe_interval = interval;
         self

@@ -27,6 +27,8 @@ const RAW_OUTPUTS: u32 = 6;
 
 pub(super) struct RemoteKernel {
     pub(super) link: Arc<Link>,
+    /// That link, and those of its replicas.
+    pub(super) group: Arc<[Arc<Link>]>,
     pub(super) model: Model,
     pub(super) lowest_priority: u64,
     pub(super) info: KernelInfo,
@@ -44,9 +46,8 @@ impl Kernel for RemoteKernel {
         let signature = self.info.signature().context("a remote kernel has a signature")?;
         let (request, limit) =
             (self.request(&call, signature)?, self.link.options.max_message_bytes);
-        if let size = request.encoded_len()
-            && size > limit
-        {
+        let size = request.encoded_len();
+        if size > limit {
             let problem = format_args!("the request has {size} bytes, over the limit of {limit}");
             return Err(self.error(ErrorKind::InvalidInput, problem).into());
         }
@@ -132,9 +133,10 @@ impl RemoteKernel {
             _ => ErrorKind::KernelFailed,
         };
         let error = Error::new(kind, self.link.describe(&self.model.name, status));
-        // Only a probe tells a server that is busy from one that drains, or one lost call from a dead server.
+        // Only a probe tells a server that is busy from one that drains, or one lost call from a dead server. In a
+        // rolling restart, another has just come back.
         if error.is_transient() {
-            self.link.prober.doubt();
+            self.group.iter().for_each(|link| link.prober.doubt());
         }
         error
     }

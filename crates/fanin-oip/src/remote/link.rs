@@ -1,6 +1,7 @@
 //! The connection to one server.
 
 use std::error::Error as _;
+use std::future::poll_fn;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -13,6 +14,7 @@ use tonic::client::Grpc;
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
+use tower_service::Service;
 
 use super::Model;
 use super::probe::Prober;
@@ -62,9 +64,9 @@ pub(super) struct Link {
     pub(super) prober: Prober,
     endpoint: Endpoint,
     headers: HeaderMap,
-    /// For inferences, and for questions, which must not queue behind those. Each is made by its first call, as it
+    /// For inferences, and for questions, which must not queue behind those. The first question makes both, as that
     /// needs a runtime.
-    channels: Mutex<[Option<Channel>; 2]>,
+    channels: Mutex<Option<[Channel; 2]>>,
 }
 
 impl Link {
@@ -87,9 +89,12 @@ impl Link {
         timeout: Option<Duration>,
         mut headers: HeaderMap,
     ) -> Result<Bytes, Status> {
-        let channel = self.channels.lock()[usize::from(method != INFER)]
-            .get_or_insert_with(|| self.endpoint.connect_lazy())
-            .clone();
+        let mut channel = self.channel(method);
+        // A channel ends with its runtime.
+        if poll_fn(|cx| channel.poll_ready(cx)).await.is_err() {
+            self.hang_up();
+            channel = self.channel(method);
+        }
         let mut client =
             Grpc::new(channel).max_decoding_message_size(self.options.max_message_bytes);
         headers.extend(self.headers.clone());
@@ -115,9 +120,14 @@ impl Link {
         }
     }
 
+    fn channel(&self, method: &str) -> Channel {
+        let connect = || [(); 2].map(|()| self.endpoint.connect_lazy());
+        self.channels.lock().get_or_insert_with(connect)[usize::from(method != INFER)].clone()
+    }
+
     /// Makes the next call connect anew, as after a connection that has gone silent.
     pub(super) fn hang_up(&self) {
-        *self.channels.lock() = Default::default();
+        *self.channels.lock() = None;
     }
 
     /// A question that must be answered within the probe's time-out.

@@ -109,6 +109,7 @@ impl Device for Remote {
         let watch = probe::watch(&self.link, model.clone(), context.health()).await;
         Ok(Arc::new(RemoteKernel {
             link: self.link.clone(),
+            group: self.group.clone(),
             model,
             lowest_priority,
             info: signature.into(),

@@ -18,6 +18,8 @@ use crate::wire::messages::Verdict;
 
 /// Between probes, however many calls fail.
 const REST: Duration = Duration::from_millis(50);
+/// How often a server that is out of the rotation is asked, since it may be the only one that is up.
+const WHILE_LOST: Duration = Duration::from_millis(100);
 /// How long a load waits to learn whether its own replica is up.
 const FIRST_ANSWER: Duration = Duration::from_secs(1);
 
@@ -77,8 +79,10 @@ impl Drop for Watch {
 }
 
 async fn keep_probing(link: Arc<Link>) {
-    let interval = link.options.probe_interval;
     loop {
+        let is_lost = link.prober.watches().iter().any(|watch| watch.health.fault().is_some());
+        let interval =
+            link.options.probe_interval.min(if is_lost { WHILE_LOST } else { Duration::MAX });
         tokio::time::sleep(REST.min(interval)).await;
         _ = tokio::time::timeout(interval.saturating_sub(REST), link.prober.doubted.notified())
             .await;
@@ -101,9 +105,16 @@ async fn probe(link: &Link) {
         return;
     }
     let problem =
-        models.iter().zip(answers).find_map(|(Model { name, .. }, answer)| match answer {
+        models.iter().zip(answers).find_map(|(Model { name, version }, answer)| match answer {
             Ok(Verdict { is_so: true }) => None,
-            Ok(_) => Some((false, format!("{}: model {name:?} is not ready", link.address))),
+            Ok(_) => {
+                let version = if version.is_empty() {
+                    String::new()
+                } else {
+                    format!(" in version {version}")
+                };
+                Some((false, format!("{}: model {name:?} is not ready{version}", link.address)))
+            }
             Err(status) => Some((is_caused_by::<Silence>(&status), link.describe(name, &status))),
         });
     if let Some((true, _)) = problem {

@@ -22,16 +22,20 @@ pub(super) enum Encoding {
 }
 
 impl Encoding {
-    /// What a header names.
+    /// That of a request with this header.
     pub(super) fn of(header: Option<&HeaderValue>) -> Result<Option<Self>, Refusal> {
-        match header.map(|value| value.as_bytes().to_ascii_lowercase()).as_deref() {
-            None | Some(b"identity") => Ok(None),
-            Some(b"gzip") => Ok(Some(Self::Gzip)),
-            Some(b"deflate") => Ok(Some(Self::Deflate)),
-            Some(_) => {
-                Err(Refusal::unsupported("a request may be compressed only with gzip or deflate"))
-            }
-        }
+        let unknown =
+            || Refusal::unsupported("a request may be compressed only with gzip or deflate");
+        header
+            .filter(|it| *it != "identity")
+            .map(|it| Self::named(it).ok_or_else(unknown))
+            .transpose()
+    }
+
+    pub(super) fn named(header: &HeaderValue) -> Option<Self> {
+        [Self::Gzip, Self::Deflate]
+            .into_iter()
+            .find(|it| header.as_bytes().eq_ignore_ascii_case(it.header().as_bytes()))
     }
 
     pub(super) fn header(self) -> HeaderValue {

@@ -10,6 +10,7 @@ use futures::{FutureExt, TryFutureExt};
 use hyper::body::Incoming;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
@@ -21,6 +22,9 @@ use super::{GrpcService, Server, rest};
 
 const LONGEST_HEAD: usize = 16 << 10;
 const MOST_STREAMS: u32 = 256;
+/// A stream may be idle for good, so only this shows that its client has vanished.
+const KEEPALIVE: TcpKeepalive =
+    TcpKeepalive::new().with_time(Duration::from_secs(60)).with_interval(Duration::from_secs(10));
 /// A connection that has been told to close gets this many of the client's time-outs to read its answers.
 const TIMEOUTS_TO_READ: u32 = 10;
 
@@ -106,6 +110,7 @@ impl Server {
             match accepted {
                 Ok((stream, protocol)) if connections.len() < self.0.limits.connections => {
                     _ = stream.set_nodelay(true);
+                    _ = SockRef::from(&stream).set_tcp_keepalive(&KEEPALIVE);
                     let (protocol, patience, closing) =
                         (protocol.clone(), self.0.limits.patience, closing.clone());
                     #[cfg(feature = "tls")]

@@ -143,6 +143,10 @@ impl Gate {
         Held { buffered: self.buffered.clone(), budget, bytes: 0 }
     }
 
+    pub(super) fn is_half_full(&self) -> bool {
+        self.buffered.load(Relaxed) > self.hold_nothing().budget / 2
+    }
+
     /// The whole body.
     pub(super) async fn receive(
         &self,

@@ -96,6 +96,7 @@ impl Server {
         inference: Inference,
         caller: &Caller,
     ) -> Result<(Request, Admitted), Refusal> {
+        tracing::Span::current().record("model", &model.name);
         let _counted = self.count_inference()?;
         let Inference { inputs, mut outputs, priority, timeout_micros, deadline } = inference;
         // A request may supply or ask for any value of a graph, and a client may not.

@@ -3,7 +3,7 @@
 use std::any::Any;
 
 use anyhow::ensure;
-use fanin::{DType, Plan, Port, Spec, Tensor, Type};
+use fanin::{Plan, Port, Tensor, Type};
 
 use super::refusal::Refusal;
 use crate::wire::extensions::{
@@ -85,21 +85,12 @@ impl Model {
             let TensorMetadata { name, datatype, shape } = to_metadata(port);
             OutputConfig { name, data_type: data_type(&datatype), dims: shape }
         };
-        let of_items = |Channel { name, is_text }: &Channel| {
-            output(&Port::new(
-                &**name,
-                if *is_text { Spec::of(DType::Bytes).dim(1) } else { Spec::any() },
-            ))
-        };
         ModelConfig {
             name: self.name.clone(),
             platform: PLATFORM.into(),
             max_batch_size: 0,
             input: tensors(&outline.inputs).map(input).collect(),
-            output: tensors(&outline.outputs)
-                .map(output)
-                .chain(channels.iter().map(of_items))
-                .collect(),
+            output: tensors(&outline.outputs).map(output).collect(),
             dynamic_batching: Some(DynamicBatching {
                 priority_levels: LOWEST_PRIORITY,
                 default_priority_level: 2,

@@ -83,6 +83,12 @@ impl Refusal {
     pub fn new(kind: RefusalKind, message: impl Display) -> Self {
         let mut message = format!("{message:#}");
         message.truncate(message.floor_char_boundary(LONGEST));
+        // These are fields of a request's span.
+        let span = tracing::Span::current();
+        span.record("refusal", tracing::field::debug(kind));
+        if kind.status().is_server_error() {
+            span.record("otel.status_code", "error");
+        }
         Self { kind, message }
     }
 
@@ -131,7 +137,7 @@ impl Refusal {
 
 impl From<fanin::Error> for Refusal {
     fn from(error: fanin::Error) -> Self {
-        let refusal = match error.kind() {
+        match error.kind() {
             ErrorKind::InvalidInput => Self::invalid(error),
             // The same request would fail again, so the status is not one that clients retry.
             ErrorKind::OutOfMemory => Self::too_large(error),
@@ -146,11 +152,7 @@ impl From<fanin::Error> for Refusal {
                 tracing::warn!("{}", format!("{error:#}").escape_debug());
                 Self::internal(error)
             }
-        };
-        if refusal.kind.status().is_server_error() {
-            tracing::Span::current().record("otel.status_code", "error");
         }
-        refusal
     }
 }
 

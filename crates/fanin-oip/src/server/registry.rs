@@ -13,7 +13,7 @@ use crate::wire::clip;
 use crate::wire::extensions::{IndexEntry, Statistics};
 use crate::wire::messages::ServerMetadata;
 
-/// A name that has a model, or has failed to get one.
+/// A name that has had a model, or has failed to get one.
 #[derive(Default)]
 pub(super) struct Entry {
     name: String,
@@ -22,6 +22,18 @@ pub(super) struct Entry {
     failed_loads: u64,
     /// Why the latest load has failed, if it has.
     error: String,
+    /// The last version of a name that has been removed, so that no client gets another model under the same number.
+    removed_version: u64,
+}
+
+impl Entry {
+    fn last_version(&self) -> u64 {
+        self.model.as_ref().map_or(self.removed_version, |model| model.version())
+    }
+
+    fn is_listed(&self) -> bool {
+        self.loads + self.failed_loads > 0
+    }
 }
 
 impl Server {
@@ -46,7 +58,7 @@ impl Server {
     ) -> anyhow::Result<()> {
         let mut model = Model::new(name.into(), plan, attachment)?;
         let _old = self.update(&model.name.clone(), |entry| {
-            model.earlier_versions = entry.model.as_ref().map_or(0, |old| old.version());
+            model.earlier_versions = entry.last_version();
             (entry.loads, entry.error) = (entry.loads + 1, String::new());
             entry.model.replace(model.into())
         });
@@ -64,8 +76,15 @@ impl Server {
 
     /// Stops serving `name`, and forgets its loads. Requests that have been accepted finish.
     pub fn remove(&self, name: &str) {
-        let _old: Vec<_> =
-            self.0.entries.write().extract_if(.., |entry| entry.name == name).collect();
+        let _old =
+            self.0.entries.write().iter_mut().find(|entry| entry.name == name).map(|entry| {
+                let removed = Entry {
+                    name: name.into(),
+                    removed_version: entry.last_version(),
+                    ..Entry::default()
+                };
+                std::mem::replace(entry, removed)
+            });
     }
 
     /// The names of its models, in the order in which they came.
@@ -138,16 +157,18 @@ impl Server {
     pub(super) fn index(&self, others: Vec<String>, only_ready: bool) -> Vec<IndexEntry> {
         let describe = |name: &str, model: Option<&Model>, reason: &str| {
             let is_ready = model.is_some_and(|model| self.is_model_ready(model));
+            let fault = model.and_then(|model| model.plan.check_ready().err());
             (is_ready || !only_ready).then(|| IndexEntry {
                 name: name.into(),
                 version: model.map(|model| model.version().to_string()).unwrap_or_default(),
                 state: if is_ready { "READY" } else { "UNAVAILABLE" }.into(),
-                reason: reason.into(),
+                reason: fault.map_or(reason.into(), |fault| fault.to_string()),
             })
         };
         let entries = self.0.entries.read();
-        let own = entries.iter().map(|it| describe(&it.name, it.model.as_deref(), &it.error));
-        let others = others.iter().filter(|name| entries.iter().all(|it| it.name != **name));
+        let entries = entries.iter().filter(|it| it.is_listed());
+        let own = entries.clone().map(|it| describe(&it.name, it.model.as_deref(), &it.error));
+        let others = others.iter().filter(|name| entries.clone().all(|it| it.name != **name));
         own.chain(others.map(|name| describe(name, None, "unloaded"))).flatten().collect()
     }
 
@@ -166,7 +187,9 @@ impl Server {
         text += &format!(
             "# HELP {LOADS} Loads of a model, the first included.\n# TYPE {LOADS} counter\n"
         );
-        for Entry { name, loads, failed_loads, .. } in &*self.0.entries.read() {
+        for Entry { name, loads, failed_loads, .. } in
+            self.0.entries.read().iter().filter(|it| it.is_listed())
+        {
             let name = name.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n");
             for (outcome, count) in [("ok", loads), ("failed", failed_loads)] {
                 text += &format!("{LOADS}{{model=\"{name}\",outcome=\"{outcome}\"}} {count}\n");

@@ -10,8 +10,8 @@ use crate::wire::extensions::IndexEntry;
 /// Where a server's models come from, for [`ServerBuilder::repository`](super::ServerBuilder::repository).
 #[async_trait]
 pub trait Repository: Send + Sync + 'static {
-    /// The models that it has, loaded or not.
-    async fn names(&self) -> anyhow::Result<Vec<String>>;
+    /// Its models, whether or not `server` has them.
+    async fn names(&self, server: &Server) -> anyhow::Result<Vec<String>>;
 
     /// Loads the model and [inserts](Server::insert) it, as a client has asked. `name` is one of [`Repository::names`].
     async fn load(&self, server: &Server, name: &str) -> anyhow::Result<()>;
@@ -65,6 +65,6 @@ impl Server {
 
     async fn repository_names(&self) -> Result<Vec<String>, Refusal> {
         let Some(repository) = &self.0.repository else { return Ok(Vec::new()) };
-        repository.names().await.map_err(Refusal::internal)
+        repository.names(self).await.map_err(Refusal::internal)
     }
 }

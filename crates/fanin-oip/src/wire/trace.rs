@@ -32,6 +32,8 @@ pub(crate) fn server_span(method: &str, context: Option<&TraceContext>) -> traci
     let span = tracing::info_span!(
         "request",
         traceparent,
+        model = tracing::field::Empty,
+        refusal = tracing::field::Empty,
         otel.name = method,
         otel.kind = "server",
         otel.status_code = tracing::field::Empty,

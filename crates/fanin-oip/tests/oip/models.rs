@@ -53,7 +53,9 @@ async fn an_accepted_request_finishes_on_its_version_when_the_inputs_change() {
         assert!(metrics.contains(line), "{metrics}");
     }
     rig.server.remove("echo");
-    assert_eq!(post(&rig, &request).await.0, 404);
+    assert_eq!((post(&rig, &request).await.0, index(&rig).await), (404, json!([])));
+    rig.server.insert("echo", other_plan(&rig.executor).await).unwrap();
+    assert_eq!(index(&rig).await[0]["version"], "3");
 }
 
 #[tokio::test]
@@ -126,7 +128,7 @@ struct OneModel;
 
 #[async_trait]
 impl Repository for OneModel {
-    async fn names(&self) -> anyhow::Result<Vec<String>> {
+    async fn names(&self, _: &Server) -> anyhow::Result<Vec<String>> {
         Ok(vec!["spare".into()])
     }
 

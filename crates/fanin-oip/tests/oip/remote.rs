@@ -280,3 +280,30 @@ async fn the_tenant_reaches_the_server_and_what_it_has_done_without_comes_back()
     let error = plan.run(x([1_u8]).tenant("two\nlines")).await.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::InvalidInput);
 }
+
+#[tokio::test]
+async fn calls_that_cannot_be_joined_or_are_urgent_do_not_wait_for_a_batch() {
+    let rig = Rig::new().await;
+    let (listening, model) = (rig.listen().await, fanin_oip::model("echo"));
+    let plan = connect_with(listening.endpoints(), model, |node| node.batch(Batching::new(32)))
+        .await
+        .unwrap();
+    let ragged = |len| x(Tensor::new([1, len], vec![0_u8; len]).unwrap());
+    let (gate, mut runs): (_, Vec<_>) =
+        (rig.mock.node("inner").gate(), (1..=16).map(|len| plan.run(ragged(len))).collect());
+    // Four wait, in case their like comes.
+    until(|| rig.mock.calls().len() == 12).await;
+    runs.push(plan.run(ragged(3).priority(Priority::High)));
+    until(|| rig.mock.calls().len() == 13).await;
+    gate.open();
+    futures::future::try_join_all(runs).await.unwrap();
+}
+
+#[test]
+fn a_plan_outlasts_the_runtime_that_loaded_it() {
+    let runtime = || tokio::runtime::Runtime::new().unwrap();
+    let lasting = runtime();
+    let listening = lasting.block_on(async { Rig::new().await.listen().await });
+    let plan = runtime().block_on(connect(listening.endpoints())).unwrap();
+    assert_eq!(lasting.block_on(apply(&plan, [1_u8])).unwrap(), [1_u8].into());
+}

@@ -186,3 +186,19 @@ async fn a_compressed_request_is_read_but_not_past_the_limit() {
         assert_eq!((given, answer[0]), (status, b'{'));
     }
 }
+
+#[tokio::test]
+async fn a_stream_reads_no_further_ahead_than_the_server_has_room_for() {
+    let rig = Rig::with(Server::builder().max_message_bytes(2000).max_buffered_bytes(8000)).await;
+    let gate = rig.mock.node("inner").gate();
+    let mut call = Call::start(&rig, http::Request::post(STREAM), &[]).await;
+    call.requests.unbounded_send(request("echo", &"i".repeat(1000), &[]).repeat(50)).unwrap();
+    while rig.mock.calls().len() < 4 {
+        assert!(call.next().now_or_never().is_none());
+        tokio::task::yield_now().await;
+    }
+    gate.open();
+    for _ in 0..50 {
+        call.expect(&[&field(6, [7, 9])]).await;
+    }
+}

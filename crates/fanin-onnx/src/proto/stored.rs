@@ -18,16 +18,18 @@ pub(crate) struct Stored {
 }
 
 /// Not held open, as some models have a file for each of thousands of weights.
-#[derive(Debug, PartialEq)]
+#[derive(Debug)]
 pub(crate) struct WeightFile {
     path: PathBuf,
+    /// The name that its model has for it, which may be a link.
+    pub(crate) link: Option<PathBuf>,
     pub(crate) len: u64,
     modified: Option<SystemTime>,
 }
 
 impl WeightFile {
     pub(crate) fn new(path: PathBuf, metadata: &Metadata) -> Self {
-        Self { path, len: metadata.len(), modified: metadata.modified().ok() }
+        Self { path, link: None, len: metadata.len(), modified: metadata.modified().ok() }
     }
 }
 
@@ -40,7 +42,8 @@ impl Stored {
         let path = &self.file.path;
         let cannot_read = |cause| anyhow!("cannot read weights from {}: {cause}", path.display());
         let mut file = File::open(path).map_err(cannot_read)?;
-        let is_same = WeightFile::new(path.clone(), &file.metadata()?) == *self.file;
+        let now = file.metadata()?;
+        let is_same = (now.len(), now.modified().ok()) == (self.file.len, self.file.modified);
         ensure!(is_same, "{} has changed since the model was read", path.display());
         file.seek(SeekFrom::Start(self.offset))?;
         Ok(file.take(self.len))

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -27,8 +27,8 @@ pub(crate) struct DeviceBinding {
     pub(crate) device: Arc<AttachedDevice>,
     /// The plan's share of the device's queue.
     pub(super) quota: Arc<Quota>,
-    /// Where its calls wait that would go in as a batch that is not full, if the device limits those.
-    pub(super) partial_batches: Option<Box<(DeviceQueue, Arc<Quota>)>>,
+    /// Made on first use.
+    partial_batches: OnceLock<Box<[PartialBatches; 3]>>,
     pub(crate) is_fallback: bool,
     // These two flags are hints, so they need no ordering.
     is_timed: AtomicBool,
@@ -38,6 +38,9 @@ pub(crate) struct DeviceBinding {
     /// The error of the latest late load, when it came, and how long it stands.
     failed_load: Mutex<Option<(Error, Instant, Duration)>>,
 }
+
+/// Where calls wait that would go in as a batch that is not full.
+type PartialBatches = (DeviceQueue, Arc<Quota>);
 
 /// What is done with the time that calls take.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -97,10 +100,8 @@ impl DeviceBinding {
         is_fallback: bool,
         mode: CostMode,
     ) -> Self {
-        let queue =
-            |slots| (DeviceQueue::new(&device.name, slots), Quota::new(Bounds::NONE, None).into());
         Self {
-            partial_batches: device.partial_batches.map(queue).map(Box::new),
+            partial_batches: OnceLock::new(),
             device,
             quota,
             is_fallback,
@@ -110,6 +111,16 @@ impl DeviceBinding {
             inner_plans: Mutex::default(),
             failed_load: Mutex::default(),
         }
+    }
+
+    /// `None` unless its device limits them. Each priority has its own, so that no call waits for one of a lower.
+    pub(super) fn partial_batches(&self, priority: Priority) -> Option<&PartialBatches> {
+        let (name, most) = (&self.device.name, self.device.partial_batches?);
+        let make = |_| (DeviceQueue::new(name, most), Quota::new(Bounds::NONE, None).into());
+        Some(
+            &self.partial_batches.get_or_init(|| std::array::from_fn(make).into())
+                [priority as usize],
+        )
     }
 
     pub(crate) fn is_healthy(&self) -> bool {

@@ -15,13 +15,15 @@ use crate::base::Clock;
 use crate::kernel::{SharedSlot, SlotShare, TurnGuard};
 use crate::limit::{Applicant, Permit, Quota, Resource};
 use crate::trace::Span;
-use crate::{Call, Result};
+use crate::{Call, Priority, Result};
 
 pub(crate) struct Slot {
     pub(crate) binding: Arc<DeviceBinding>,
     permit: Option<Permit>,
     /// Its place among its node's partial batches.
-    partial_permit: Option<Permit>,
+    partial_permit: Option<(Permit, Priority)>,
+    /// Whether it has waited for that.
+    has_waited: bool,
     booking: Option<Booking>,
     /// When its wait should end.
     due: Option<Instant>,
@@ -49,9 +51,17 @@ impl Slot {
         load.outstanding.fetch_add(1, Relaxed);
         load.last_used.store(load.clock.fetch_add(1, Relaxed) + 1, Relaxed);
         let clock = Clock::of(&call.params().runtime);
-        let (permit, partial_permit, booking, work) = Default::default();
-        let mut slot =
-            Self { binding: binding.clone(), permit, partial_permit, booking, due, clock, work };
+        let (permit, partial_permit, has_waited, booking, work) = Default::default();
+        let mut slot = Self {
+            binding: binding.clone(),
+            permit,
+            partial_permit,
+            has_waited,
+            booking,
+            due,
+            clock,
+            work,
+        };
         if binding.refuses() && binding.device.queue.is_some() {
             let cost = binding.book(call, may_share);
             let line = binding.line(call.params(), call.priority_in_queue());
@@ -72,12 +82,16 @@ impl Slot {
 
     /// Waits until its node may have one more batch in the device that is not full. `false` as for [`Slot::admit`].
     pub(super) async fn admit_partial(&mut self, call: &Call) -> bool {
-        let Some((queue, quota)) = self.binding.partial_batches.as_deref() else { return true };
-        let applicant = applicant(quota, call);
-        self.partial_permit = match queue.try_acquire(&applicant) {
-            None => wait(&self.binding.device, queue, &applicant, call).await,
-            permit => permit,
+        let Some((queue, quota)) = self.binding.partial_batches(call.priority()) else {
+            return true;
         };
+        let applicant = applicant(quota, call);
+        let mut permit = queue.try_acquire(&applicant);
+        if permit.is_none() {
+            (permit, self.has_waited) =
+                (wait(&self.binding.device, queue, &applicant, call).await, true);
+        }
+        self.partial_permit = permit.map(|permit| (permit, call.priority()));
         self.partial_permit.is_some()
     }
 
@@ -85,7 +99,7 @@ impl Slot {
     /// send elsewhere. Fails if the wait has left the call too little time.
     pub(super) async fn admit(&mut self, call: &Call) -> Result<bool> {
         let DeviceBinding { device, quota, .. } = &*self.binding;
-        let mut has_waited = false;
+        let mut has_waited = std::mem::take(&mut self.has_waited);
         if let Some(queue) = device.queue.as_ref().filter(|_| self.permit.is_none()) {
             let applicant = applicant(quota, call);
             self.permit = queue.try_acquire(&applicant);
@@ -160,14 +174,14 @@ impl Drop for Slot {
             self.book(|_| None);
             self.binding.unbook();
         }
-        let DeviceBinding { device, quota, partial_batches, .. } = &*self.binding;
+        let DeviceBinding { device, quota, .. } = &*self.binding;
         device.load.outstanding.fetch_sub(1, Relaxed);
         // Last, so that the next call finds this copy free and this cost known.
         if let Some((queue, permit)) = device.queue.as_ref().zip(self.permit.take()) {
             queue.release(quota, permit);
         }
-        if let Some(((queue, quota), permit)) =
-            partial_batches.as_deref().zip(self.partial_permit.take())
+        if let Some((permit, priority)) = self.partial_permit.take()
+            && let Some((queue, quota)) = self.binding.partial_batches(priority)
         {
             queue.release(quota, permit);
         }

@@ -129,8 +129,12 @@ impl Site {
 
     /// Whether calls may have to wait for one of its devices.
     pub(super) fn has_queue(&self) -> bool {
-        let mut devices = self.0.replicas.bindings().map(|binding| &binding.device);
-        devices.any(|device| device.slots().is_some() || device.partial_batches.is_some())
+        self.limits_partial_batches()
+            || self.0.replicas.bindings().any(|binding| binding.device.slots().is_some())
+    }
+
+    pub(super) fn limits_partial_batches(&self) -> bool {
+        self.0.replicas.bindings().any(|binding| binding.device.partial_batches.is_some())
     }
 
     /// What the innermost layer wraps.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use fanin::MemoryReservation;
 use prost::Message;
 use tokio::time::Instant;
 
@@ -97,6 +98,15 @@ impl Received {
 }
 
 impl Responder {
+    /// The bytes of `message`, which count against the server's limit until they are sent.
+    pub(super) async fn frame_message(
+        &self,
+        message: impl Message,
+        memory: Option<MemoryReservation>,
+    ) -> Result<Bytes, Refusal> {
+        Ok(self.held.charge(self.framing.frame(message).await?, memory))
+    }
+
     /// A response with nothing in it.
     pub(super) fn empty(&self) -> InferResponse {
         InferResponse {
@@ -128,7 +138,7 @@ impl Responder {
             ..self.empty()
         });
         let memory = answer.hold(message.encoded_len())?;
-        Ok(self.held.charge(self.framing.frame(message).await?, memory))
+        self.frame_message(message, memory).await
     }
 }
 

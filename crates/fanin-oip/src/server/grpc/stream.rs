@@ -54,6 +54,7 @@ impl StreamCall {
         self,
         body: impl Body<Data = Bytes, Error: Display + Send> + Send + 'static,
     ) -> Response {
+        let server = self.server.clone();
         let (framing, state) = (self.framing, (self, Incoming::new(Box::pin(body))));
         let requests = stream::try_unfold(state, async |(call, mut incoming)| {
             let has_more = call.server.0.draining.run_until_cancelled(incoming.has_more()).await;
@@ -69,12 +70,13 @@ impl StreamCall {
             Ok(Some((started, (call, incoming))))
         });
         let (single, emitting, end) = Default::default();
-        let responses = Responses { requests: requests.boxed().fuse(), single, emitting, end };
+        let responses =
+            Responses { server, requests: requests.boxed().fuse(), single, emitting, end };
         framing.respond(stream::unfold(responses, async |mut all| Some((all.next().await?, all))))
     }
 
     async fn start(&self, received: Received, responder: Arc<Responder>) -> Started {
-        let writer = Writer { responder, framing: self.framing, span: Span::current() };
+        let writer = Writer { responder, span: Span::current() };
         let started = async {
             let (model, mut inference) = received.read(&self.server, self.deadline).await?;
             let (channel, wants_outputs) = choose_channel(model.channels(), &mut inference.outputs);
@@ -112,6 +114,7 @@ fn choose_channel(channels: Vec<Channel>, outputs: &mut Vec<String>) -> (Option<
 }
 
 struct Responses {
+    server: Server,
     requests: Fuse<BoxStream<'static, Result<Started, Refusal>>>,
     single: FuturesOrdered<BoxFuture<'static, Frame>>,
     emitting: SelectAll<BoxStream<'static, Frame>>,
@@ -122,7 +125,10 @@ struct Responses {
 impl Responses {
     async fn next(&mut self) -> Option<Frame> {
         loop {
-            let has_room = self.single.len() + self.emitting.len() < MOST_REQUESTS;
+            // A message that the gate refuses would end the call, so it reads ahead only while there is room to spare.
+            let unanswered = self.single.len() + self.emitting.len();
+            let has_room = unanswered == 0
+                || (unanswered < MOST_REQUESTS && !self.server.0.gate.is_half_full());
             tokio::select! {
                 Some(frame) = self.single.next() => return Some(frame),
                 Some(frame) = self.emitting.next() => return Some(frame),
@@ -143,7 +149,6 @@ impl Responses {
 #[derive(Clone)]
 struct Writer {
     responder: Arc<Responder>,
-    framing: Framing,
     span: Span,
 }
 
@@ -170,7 +175,8 @@ impl Writer {
     }
 
     async fn failure(&self, refusal: Refusal) -> Frame {
-        self.framing.frame(message(self.responder.empty(), true, refusal.message().into())).await
+        let message = message(self.responder.empty(), true, refusal.message().into());
+        self.responder.frame_message(message, None).await
     }
 }
 

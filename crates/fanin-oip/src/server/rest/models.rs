@@ -92,5 +92,5 @@ async fn infer(server: &Server, model: Arc<Model>, request: Request, caller: &Ca
 
 /// Tensors compress slowly and poorly, so a list of encodings, which most clients send unasked, does not count.
 fn wanted_encoding(headers: &HeaderMap) -> Option<Encoding> {
-    Encoding::of(headers.get(header::ACCEPT_ENCODING)).ok()?
+    Encoding::named(headers.get(header::ACCEPT_ENCODING)?)
 }

@@ -148,7 +148,7 @@ impl Batched {
             if !patience.is_zero() {
                 tokio::time::sleep(patience).await;
             }
-            self.0.site.reserve_for_batch(call, !entry.fills_batch).await
+            self.0.site.reserve_for_batch(call, entry.is_partial).await
         };
         let slot = match select(&mut invited, pin!(reserving)).await {
             Either::Left((member, _)) => return Ok(Either::Right(member?)),

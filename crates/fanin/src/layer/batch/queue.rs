@@ -17,6 +17,8 @@ use crate::{Call, Priority};
 /// A batch is chosen from this many calls at the head of the queue, or from four times its rows if that is more. So
 /// forming one costs the same however many wait.
 const WINDOW: usize = 128;
+/// Once this many calls wait for a partial batch, one that can join none of them does not wait.
+const MOST_UNLIKE: usize = 4;
 
 pub(super) struct Waiter {
     pub(super) call: Call,
@@ -55,8 +57,8 @@ impl Waiting {
 pub(super) struct Entry<'a> {
     queue: &'a BatchQueue,
     position: Position,
-    /// Whether, with it, as much waits as a batch holds.
-    pub(super) fills_batch: bool,
+    /// Whether it should wait until its device takes another batch that is not full.
+    pub(super) is_partial: bool,
 }
 
 impl BatchQueue {
@@ -69,9 +71,22 @@ impl BatchQueue {
         (*arrivals, *rows) = (*arrivals + 1, *rows + waiter.shape.rows);
         *size = size.wrapping_add(waiter.call.size());
         let fills_batch = *rows >= self.options.max_rows || *size >= self.options.max_size;
+        let is_partial = self.site.limits_partial_batches()
+            && !fills_batch
+            && self.may_get_company(&waiter, waiters);
         let position = (Reverse(waiter.call.priority()), *arrivals);
         waiters.insert(position, waiter);
-        Entry { queue: self, position, fills_batch }
+        Entry { queue: self, position, is_partial }
+    }
+
+    fn may_get_company(&self, new: &Waiter, others: &BTreeMap<Position, Waiter>) -> bool {
+        let can_join = |other| self.can_join(&new.call, &new.shape, other);
+        // A call that cannot join itself can join none.
+        if others.len() < MOST_UNLIKE {
+            can_join(new)
+        } else {
+            others.values().take(self.window()).any(can_join)
+        }
     }
 
     fn window(&self) -> usize {
