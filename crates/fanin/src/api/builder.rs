@@ -88,11 +88,30 @@ impl ExecutorBuilder {
         self
     }
 
-    /// Times every call, and refuses a run once those times show that it would miss its deadline,
-    /// so that devices work only for runs that can still be answered. Off by default.
+    /// Times every call, and rejects a run once those times show that it would miss its deadline,
+    /// so that devices work only for runs that can still be answered. Off by default. Runs without
+    /// a deadline and the steps of a [sequence](crate::Sequence) are never rejected early.
     ///
-    /// The error is [`Overloaded`](crate::ErrorKind::Overloaded) if a device's queue is too long, and
-    /// [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) if the work alone takes too long.
+    /// The error is [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded) if a call's work alone
+    /// takes too long. That needs all of this evidence:
+    ///
+    /// - The call's size reflects its work. That holds for tensors, but not if the call has a Rust
+    ///   value, a context or a single integer, unless the node reports a
+    ///   [`work_size`](crate::graph::NodeBuilder::work_size).
+    /// - At least two recent calls were no larger.
+    /// - No recent call of that size or more was fast enough.
+    ///
+    /// The error is [`Overloaded`](crate::ErrorKind::Overloaded) if the wait for a device is too
+    /// long. The estimated wait counts the running calls, and the waiting calls of the same plan
+    /// and tenant that have at least the same priority.
+    ///
+    /// A call that would queue behind such waiting calls needs two safety margins. It is assumed to
+    /// take as long as the node's slowest recent calls, since small calls would otherwise keep the
+    /// queue too long for any large call to be accepted. It must also leave time for the nodes
+    /// after it. Each margin is capped at a quarter of the time left.
+    ///
+    /// A node that has been idle for a second forgets its times, so a device that has recovered is
+    /// tried again.
     pub fn refuse_early(mut self, refuses: bool) -> Self {
         self.options.refuses_early = refuses;
         self
@@ -112,13 +131,22 @@ impl ExecutorBuilder {
         self
     }
 
-    /// The [memory budget](MemoryBudget): how many bytes loaded programs and running calls may use
-    /// together. A call waits for what other calls have, and one that can never fit fails alone with
-    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory).
+    /// Sets the [memory budget](MemoryBudget): how many bytes loaded programs, running calls and
+    /// large buffers may use together. A call waits for memory that other calls hold. A call that
+    /// can never fit fails with [`OutOfMemory`](crate::ErrorKind::OutOfMemory), without affecting
+    /// the others.
     ///
-    /// The default is four fifths of what the process can still get when the executor is built, by the
-    /// machine's memory, its control groups and its limits on address space and data. Executors do not
-    /// know of each other, so let them [share one](Self::share_memory) if a process has several.
+    /// On Linux the default is 80% of what the process can still get when the executor is built.
+    /// That is the least of these, each minus what the process already uses:
+    ///
+    /// - the machine's memory;
+    /// - the limits of the process's control group and that group's parents;
+    /// - `RLIMIT_AS` and `RLIMIT_DATA`, also minus what the executor's threads will map.
+    ///
+    /// On macOS and Windows the default is 80% of the machine's memory.
+    ///
+    /// Each executor has a separate budget, so let them [share one](Self::share_memory) if a
+    /// process has several.
     pub fn memory(mut self, bytes: u64) -> Self {
         self.memory = Some(MemoryBudget::new(bytes));
         self

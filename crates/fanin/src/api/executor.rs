@@ -27,6 +27,8 @@ impl Executor {
 
     /// Loads each node of `graph` on its device, and checks the wiring against the kernels.
     ///
+    /// A graph with no outputs loads, but logs a warning.
+    ///
     /// # Errors
     /// If a device is unknown, refuses a program or has no room for it, the wiring does not fit a
     /// kernel's signature, a layer refuses its node, or the executor is shutting down. Nothing stays loaded.

@@ -30,12 +30,25 @@ impl LoadContext<'_> {
 }
 
 impl Call {
-    /// Starts a run inside this one. It shares this run's admission, so it neither queues nor is
-    /// refused at shutdown, and it inherits the deadline, cancellation, priority, tenant, id and context.
+    /// Starts a nested run. It shares this run's admission, so it neither queues nor is rejected at
+    /// shutdown. It inherits the deadline, cancellation, priority, tenant, id and context.
+    ///
+    /// A plain [`Plan::run`] inside a kernel also bypasses the limits on runs, but it inherits
+    /// nothing, is rejected at shutdown and is not checked for deadlock. In a task that the kernel
+    /// has spawned, `Plan::run` starts an ordinary run.
+    ///
+    /// # Deadlock
+    /// While a node waits for a nested run, the outer run holds the node's slot, if the device has
+    /// a limited number. It also holds its position at that node and at later ones, if they go [in
+    /// order](Program::in_order). A nested run could deadlock if it needs
+    ///
+    /// - something that an enclosing run holds, or
+    /// - something whose holders are all waiting for what an enclosing run holds, as when two plans
+    ///   run each other.
     ///
     /// # Errors
-    /// As [`Plan::run`]. It fails at once with [`InvalidGraph`](crate::ErrorKind::InvalidGraph) if it is nested over
-    /// 32 deep, or could deadlock: it needs a slot or a turn that an outer run holds, or whose holders wait for one.
+    /// As [`Plan::run`]. It fails at once with [`InvalidGraph`](crate::ErrorKind::InvalidGraph) if
+    /// it is nested more than 32 deep, or could deadlock.
     pub fn run(&self, plan: &Plan, mut request: Request) -> Run {
         run::start(&plan.current(), &mut request, Some(Parent::Call(self)))
     }

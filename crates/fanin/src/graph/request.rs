@@ -146,12 +146,16 @@ impl Request {
         self
     }
 
-    /// Says whose run it is. Tenants take turns at admission and in each device's queue, so that one with many runs does
-    /// not hold up one with few. Runs without a tenant all take turns as one.
+    /// Names the tenant that the run belongs to. Tenants are served in rotation at admission and in
+    /// each device's queue, so a tenant with many runs does not hold up one with few. Runs without
+    /// a tenant are scheduled together as one tenant.
     ///
-    /// Any name will do, and a tenant costs nothing while it has no runs. It can have a
-    /// [weight and limits](crate::ExecutorBuilder::tenant). A tenant with many runs leaves an eighth of each
-    /// [limit](crate::Limits) to the others.
+    /// Any name is valid, and a tenant costs nothing while it has no runs. A tenant can have a
+    /// [weight and limits](crate::ExecutorBuilder::tenant).
+    ///
+    /// The last eighth of each [limit](crate::Limits) on running runs and bytes is reserved for
+    /// tenants with few runs. A tenant cannot use that reserve once it has a sixty-fourth of the
+    /// allowed running runs. Runs without a tenant always can.
     pub fn tenant(mut self, name: impl Into<Arc<str>>) -> Self {
         self.tenant = Some(name.into());
         self

@@ -2,12 +2,15 @@ use super::{Bounds, Footprints, Quota};
 use crate::Result;
 use crate::base::error;
 
-/// How many runs may be in flight, how many bytes they may hold, and how many more may wait for that.
+/// Limits on how many runs execute at once, how many bytes they hold, and how many more wait in the
+/// queue.
 ///
 /// Give them to [`ExecutorBuilder::limits`](crate::ExecutorBuilder::limits) for all plans together,
-/// or to [`Executor::load_with`](crate::Executor::load_with) for one. A run must fit both. While several
-/// plans are loaded, up to half of the executor's places are kept for plans that have next to none, so that
-/// those whose runs hang leave room for the others.
+/// or to [`Executor::load_with`](crate::Executor::load_with) for one plan. A run must fit both.
+///
+/// When several plans are loaded, part of the executor's `running` limit is reserved, so that a
+/// plan whose runs hang cannot starve the others. Each plan is guaranteed an eighth of an even
+/// share, and at least one run, as long as the reserve takes no more than half of the limit.
 ///
 /// | Unless set | Running | Queued | Bytes |
 /// |---|---|---|---|
@@ -39,13 +42,29 @@ impl Limits {
         self
     }
 
-    /// No run starts while those that are running hold this many bytes, unless its plan holds none.
+    /// Makes new runs wait while the running ones are estimated to hold this many bytes.
     ///
-    /// A run counts with its inputs, and with the most that the values inside earlier runs of its plan have held at
-    /// one time. Until a plan has had a run with inputs of about that size, the values are taken to hold 4 MiB. For
-    /// Rust values, see [`GraphBuilder::weigh`](crate::GraphBuilder::weigh).
+    /// The last run to start may exceed the limit, and a plan that holds no bytes can always start
+    /// one run.
     ///
-    /// An executor's limit also bounds the inputs in its queue, where large ones take several places.
+    /// A run's estimate is the size of its inputs, plus the most that the intermediate values of
+    /// the plan's earlier runs held at one time, including those of nested runs.
+    ///
+    /// - A plan keeps one estimate for each range of input sizes. The estimate rises as soon as a
+    ///   run holds more, and falls slowly.
+    /// - Until a run with inputs of about that size has succeeded, the intermediate values are
+    ///   assumed to hold 4 MiB, or as much as those of runs with smaller inputs if that is more.
+    ///   The 4 MiB are lowered if they would keep the plan below a [`running`](Self::running) limit
+    ///   that you have set.
+    /// - Values under 4 KiB are normally not counted, and neither are runs that are negligible
+    ///   beside the limit. For the sizes of Rust values, see
+    ///   [`GraphBuilder::weigh`](crate::GraphBuilder::weigh).
+    /// - A [sequence](crate::Sequence) counts the values that its steps hold, and nothing while it
+    ///   is idle.
+    ///
+    /// An executor's limit also bounds the inputs in its queue. A queued run counts as one run for
+    /// each `bytes / queued` bytes of its inputs, up to half of the queue. A tensor that is also
+    /// held elsewhere is not counted there, since rejecting the run would not free it.
     pub fn bytes(mut self, bytes: u64) -> Self {
         self.bytes = Some(bytes);
         self

@@ -1,9 +1,13 @@
 //! What a request says about waiting.
 
-/// Which run goes first, at admission and before each device.
+/// Which run goes first, at admission and in each device's queue.
 ///
-/// Runs of one plan, level and tenant go in order of arrival. A level that has been passed over 16 times goes
-/// next, so none waits for ever. Work that has started is never interrupted for a higher level.
+/// Runs of one plan, priority and tenant go in order of arrival. Work that has started is never
+/// interrupted for a higher priority.
+///
+/// Two rules prevent starvation. A priority that has been passed over 16 times goes next. And once
+/// 16 runs of one priority in a row have been evicted from a plan's full queue, the last queued run
+/// of that priority is spared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Priority {

@@ -21,6 +21,10 @@ const WAY_OUT: &str = "raise the limit with `ExecutorBuilder::memory`, `--memory
 /// [`MemoryReservation`] for as long as the memory. A device [holds](Self::hold) what a loaded
 /// program occupies, and a call [reserves](Self::reserve) what it needs while it runs.
 ///
+/// Buffers of 1 MiB or more [count too](Self::hold_buffer): models' outputs, buffers from
+/// [`Call::alloc_output`](crate::Call::alloc_output) and [`Plan::alloc`](crate::Plan::alloc), and
+/// the server's encoded responses.
+///
 /// ```
 /// # use fanin::{ErrorKind, Executor};
 /// # #[tokio::main(flavor = "current_thread")]

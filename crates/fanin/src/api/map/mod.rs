@@ -160,10 +160,12 @@ impl MapBuilder<'_> {
         self.finish([output], Gather::results::<T>()).output_value()
     }
 
-    /// Adds the map, which joins the rows of each run's `output` in one tensor. A scalar counts as one row.
+    /// Adds the map, which joins the rows of each run's `output` in one tensor. A scalar counts as
+    /// one row.
     ///
-    /// Without items it has no rows, and the type and the fixed extents that the body declares. Where it declares none,
-    /// the type is `f32` and an extent is zero.
+    /// Without items, the tensor has no rows. Its element type and other extents are those that the
+    /// body's signatures give for these inputs. Where they give none, the type is `f32` and an
+    /// extent is zero.
     pub fn stack(self, output: impl Key<Tensor>) -> Value {
         self.finish([output], Gather::Stack).output()
     }

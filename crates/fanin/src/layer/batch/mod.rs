@@ -20,14 +20,34 @@ use super::copy::Side;
 use super::{Layer, Site};
 use crate::{Element, Kernel, Tensor};
 
-/// How a node joins calls along their first axis, for
+/// How a node combines calls along their first axis, for
 /// [`NodeBuilder::batch`](crate::graph::NodeBuilder::batch).
 ///
-/// Calls that wait for a busy device go in together if their other axes are alike, as far as every
-/// deadline allows. Each gets its own rows back. Constants and scalars have no rows.
+/// Calls that wait for a busy device are combined if their other axes match, as far as every
+/// deadline allows. Each call gets its own rows back. Constants and scalars have no rows.
 ///
-/// The calls of a kernel that [couples its rows](crate::KernelInfo::with_coupled_rows) go in alone and
-/// whole, so that no answer depends on the runs that share its batch.
+/// The calls of a kernel that [couples its rows](crate::KernelInfo::with_coupled_rows) are neither
+/// combined nor split, so that no answer depends on other runs.
+///
+/// - A batch is chosen from the first 128 waiting calls, or from four times the maximum rows if
+///   that is more.
+/// - Calls of [sequences](crate::Sequence) that use different versions of a plan never share a
+///   batch.
+/// - A call with no rows gets empty outputs, if the kernel declares its outputs. It reaches the
+///   device only if the declared shapes are hints.
+/// - On a device that [limits partial batches](crate::DeviceInfo::partial_batches), a call that can
+///   join none of several waiting calls is not held back with them.
+///
+/// If the outputs' shapes are [hints](crate::Signature::hinted), no answer relies on them until
+/// replies have confirmed them:
+///
+/// - A batch's outputs are divided among its calls only after replies with two different numbers of
+///   rows have matched their inputs. Until then, the calls are repeated individually.
+/// - A dimension is padded only after calls of two different extents have returned the hinted
+///   shapes.
+/// - A reply that contradicts the hints turns padding off, and a reply with the wrong number of
+///   rows turns batching off. Either logs a warning.
+/// - Nothing is batched if an output is hinted to have a fixed number of rows other than 1.
 ///
 /// ```
 /// # use fanin::Batching;
@@ -49,7 +69,9 @@ pub struct Batching {
 }
 
 impl Batching {
-    /// At most `max_rows` rows in one call. A request with more is split, and rejoined in order.
+    /// At most `max_rows` rows in one call. A request with more is split, and its results are
+    /// joined in order. It fails with [`InvalidInput`](crate::ErrorKind::InvalidInput) instead if
+    /// it has more than 65,536 rows and they have no elements.
     pub fn new(max_rows: usize) -> Self {
         Self {
             max_rows,
@@ -109,8 +131,10 @@ impl Batching {
         self
     }
 
-    /// Holds a call up to this long for others, unless its batch fills or its deadline nears. By default
-    /// none waits, so a device without a limit on slots gets no batches.
+    /// Delays a call by up to this long, so that others can join it. The delay ends sooner if the
+    /// batch fills, or when the call has used half of the time that its deadline leaves to spare.
+    ///
+    /// By default no call is delayed, so a device without a limit on slots gets no batches.
     pub fn wait(mut self, wait: Duration) -> Self {
         self.wait = wait;
         self

@@ -14,15 +14,21 @@ use self::key::{Key, KeyFn};
 use super::{Layer, Site};
 use crate::{Call, Kernel};
 
-/// How a node keeps its results, for [`NodeBuilder::cache`](crate::graph::NodeBuilder::cache).
+/// How a node caches its results, for [`NodeBuilder::cache`](crate::graph::NodeBuilder::cache).
 ///
-/// A call whose inputs equal an earlier call's gets that result. If such a call is still in flight, it waits for that
-/// one. The call that they share belongs to none of them: it has no deadline, and is cancelled only when all have left.
+/// A call whose inputs equal an earlier call's gets that call's result. If the earlier call is
+/// still in flight, the two share it. A shared call has no deadline, and is cancelled only when all
+/// of its callers have left. Nodes inside it that [give up before the
+/// deadline](crate::graph::NodeBuilder::give_up_before) use the first caller's deadline.
 ///
-/// - Errors are not kept, and neither is a result inside which an optional node or an item of a map has failed.
-/// - Each [tenant](crate::Request::tenant) has its own results.
-/// - [`Plan::replace`](crate::Plan::replace) starts with an empty cache. Results that came from a nested run are
-///   dropped when that run's plan is replaced.
+/// - A caller does not join a call of a lower priority, or one that has already taken longer than
+///   the caller can wait.
+/// - Errors are not cached, and neither is a result in which an optional node or an item of a map
+///   has failed.
+/// - Each [tenant](crate::Request::tenant) has its own results. A cache inside a batch that mixes
+///   tenants is therefore bypassed, unless it is [shared across tenants](Cache::across_tenants).
+/// - [`Plan::replace`](crate::Plan::replace) starts with an empty cache. Results that came from a
+///   nested run are dropped when that run's plan is replaced.
 /// - The kernel sees no [context](Call::context), unless the cache has a [key](Cache::key).
 ///
 /// ```
@@ -42,6 +48,9 @@ pub struct Cache {
 impl Cache {
     /// Keeps at most `bytes` of results and their keys, and evicts those that are used least. The bytes are taken from the
     /// executor's [memory budget](crate::MemoryBudget) when the graph is loaded.
+    ///
+    /// A result is not stored if it is larger than the cache. A cache of 128 MiB or more is divided
+    /// into up to 16 shards of at least 64 MiB each, and a result must fit in one shard.
     ///
     /// The load fails if the size of a result is not known: see [`GraphBuilder::weigh`](crate::GraphBuilder::weigh).
     pub fn new(bytes: u64) -> Self {
