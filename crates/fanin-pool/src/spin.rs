@@ -14,6 +14,11 @@ const YIELD_AFTER: Duration = Duration::from_micros(50);
 
 /// How long an idle worker spins before it sleeps. Waking a sleeper takes tens of microseconds; a
 /// spinning worker starts within about one, and uses a core meanwhile.
+///
+/// A task that awaits a job also spins, for up to 3 µs, because a short job ends before a thread
+/// could be parked and woken. A thread whose jobs take longer backs off, until it spins for only
+/// one job in 65. This spin is off under [`SpinPolicy::NEVER`], on a single core, and when the
+/// pool's threads outnumber the cores or are pinned to the same core.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub struct SpinPolicy {

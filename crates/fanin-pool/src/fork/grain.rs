@@ -19,6 +19,9 @@ pub struct Grain {
 impl Grain {
     /// Splits by cost, from a rough guess at the time that one item takes. No shard is under about
     /// 10 µs, so a loop of under 20 µs runs as one shard on the caller.
+    ///
+    /// Shards shrink towards the end of the loop, so that the threads finish together. A thread
+    /// that is pinned to a faster core takes larger shards.
     pub fn nanos_per_item(nanos: f64) -> Self {
         // The cast saturates, so a cost of zero or NaN never splits.
         let least = (LEAST_NANOS / nanos.max(0.0)).abs().ceil() as usize;

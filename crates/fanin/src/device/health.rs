@@ -52,8 +52,12 @@ impl Health {
         self.lose(cause.into(), State::Withdrawn)
     }
 
-    /// Puts the device back in the rotation, for one that can come back, such as a server. If it was lost when a
-    /// graph was loaded, that graph's programs are loaded on it once the graph has calls.
+    /// Returns the device to service, as when a server is reachable again.
+    ///
+    /// If the device was lost when a graph was loaded, a node's next call starts loading that node
+    /// on it in the background. The call waits for the load only if no other replica is usable. A
+    /// failed load is logged as a warning, and the replica then counts as lost for 5 s. That
+    /// backoff doubles with each failure, up to 5 minutes.
     pub fn recover(&self) {
         let mut state = self.0.state.lock();
         self.0.is_lost.store(false, Release);

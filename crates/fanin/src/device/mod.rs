@@ -70,6 +70,23 @@ use crate::{DType, Kernel, TensorMut, async_trait};
 ///     }
 /// }
 /// ```
+///
+/// # Host memory
+/// A device that uses host memory reserves it in the executor's
+/// [`MemoryBudget`](crate::MemoryBudget) before allocating.
+///
+/// - For a loaded program, call [`hold`](crate::MemoryBudget::hold) on [`LoadContext::memory`], and
+///   keep the reservation in the kernel. It fails with `OutOfMemory` if the bytes are not free.
+/// - For a call whose needs are known, await [`reserve`](crate::MemoryBudget::reserve) on
+///   [`Call::memory`](crate::Call::memory). It waits for other calls to release their bytes, or
+///   fails with `OutOfMemory` if enough could never be free.
+/// - For a call that discovers its needs as it runs, start with
+///   [`empty_reservation`](crate::MemoryBudget::empty_reservation) and use
+///   [`try_grow`](crate::MemoryReservation::try_grow). If that returns `false`, drop the
+///   reservation, `reserve` a larger one, and start the work again.
+///
+/// [`Call::alloc_output`](crate::Call::alloc_output) counts large buffers itself. So before
+/// allocating outputs, shrink the reservation to what the call still uses.
 #[async_trait]
 pub trait Device: Send + Sync + 'static {
     /// What the device needs from the executor. Asked once, when the executor is built.

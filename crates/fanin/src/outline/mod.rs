@@ -1,5 +1,8 @@
 //! What a graph consists of, to list or to draw.
 //!
+//! In a picture, a dashed arrow is a condition or an ordering constraint. A node's box says whether
+//! the node is optional, cached or hedged. A channel is drawn like an output.
+//!
 //! ```
 //! # fn draw(plan: &fanin::Plan, trace: &fanin::trace::Trace) -> std::io::Result<()> {
 //! std::fs::write("graph.svg", plan.outline().with_trace(trace).svg())

@@ -18,6 +18,16 @@
 //! }
 //! # Ok(()) }
 //! ```
+//!
+//! # Fairness
+//! Waiting pushes and receives are served in arrival order. A [`Producer`] used as a `Sink`, or a
+//! [`Consumer`] used as a `Stream`, alternates with those calls and holds no position among them.
+//! So abandoning one in a `select!` delays no other caller.
+//!
+//! # Buffers
+//! A host buffer is released when its last tensor is dropped: by the consumer, by its upload, by
+//! [`Queue::clear`], or with the queue. To recycle buffers, allocate them from a
+//! [`BufferPool`](crate::BufferPool), or give `Tensor::from_owner` an owner with a destructor.
 
 mod channel;
 mod consumer;

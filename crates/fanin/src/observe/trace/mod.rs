@@ -11,6 +11,13 @@
 //! trace.write_chrome_json(std::fs::File::create("trace.json")?)?;
 //! # Ok(()) }
 //! ```
+//!
+//! # Reading a trace
+//! Each item of a map appears as a separate run. A node that loses a race appears as `Cancelled`.
+//!
+//! Downloads from a device count as copying. An upload counts as computing, unless the device marks
+//! it with [`Call::copy_span`](crate::Call::copy_span). The CUDA device marks only the copy to
+//! pinned memory, and its calls include the time that they spend queued in a CUDA stream.
 
 mod chrome;
 mod context;
@@ -77,6 +84,9 @@ impl Trace {
     }
 
     /// Writes it for <https://ui.perfetto.dev> or `chrome://tracing`. This blocks, and buffers by itself.
+    ///
+    /// The timeline has a slice for each node, an arrow for each edge, a track for each device and
+    /// thread, and async slices for runs and waits. Slices on one lane never overlap.
     ///
     /// # Errors
     /// If `writer` fails.
