@@ -15,6 +15,31 @@
 //! let app: axum::Router = axum::Router::new().merge(api.router());
 //! # Ok(()) }
 //! ```
+//!
+//! # Inputs
+//! `GET /openapi.json` describes every field. These rules apply as well:
+//!
+//! - An empty text or document is processed like any other.
+//! - `/v1/embeddings` takes texts or token ids, accepts `dimensions`, and returns floats or base64.
+//!   Token ids must come from the model's own vocabulary, and get no prompt and no special tokens.
+//! - `/v1/rerank` and `/v2/rerank` accept `top_n`, `return_documents` and `max_tokens_per_doc`. A
+//!   document is a string, or an object with a `text` field.
+//! - `/predict` takes an image as the request's body, or in base64. It reads a list of two texts as
+//!   one pair, as TEI does. With `parameters`, and on the route `/`, the list is two separate
+//!   texts.
+//! - `/tokenize` returns the tokens of whole texts, without truncating them.
+//! - A generator answers only OpenAI's routes and `/info`.
+//!
+//! # Completions
+//! A message has the role `system`, `developer`, `user` or `assistant`. Its content is a string, or
+//! a list of text parts, which are joined with line breaks.
+//!
+//! An `n` above 1 turns sampling on, unless the temperature is set to zero. A request can ask for
+//! at most 128 choices over all its prompts. If one choice of a stream fails, the whole stream ends
+//! with an error event.
+//!
+//! An unsupported parameter, such as `tools` or a message's `name`, is rejected with 400. Neutral
+//! values, such as an empty list of `tools` or `"logprobs": false`, are accepted.
 
 #![forbid(unsafe_code)]
 

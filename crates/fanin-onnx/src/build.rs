@@ -257,6 +257,10 @@ impl Builder {
     /// `packed` is the same value, computed with [`Builder::packed_attention`]. The engines that have that operator,
     /// which are those on the CPU, run this form instead. Only they run a model with a decoder's operators.
     ///
+    /// In the packed form, texts lie end to end without padding, and attention runs within each
+    /// text. `Embedded` and `Ort` on the CPU run it. Other devices, partitions and written files
+    /// get the padded form.
+    ///
     /// # Errors
     /// If an input of a model that is extended has not been defined, or a file of weights is gone.
     pub fn finish(

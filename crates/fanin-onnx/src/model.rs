@@ -17,6 +17,9 @@ use crate::{coupling, proto, signature, storage};
 /// The node takes and returns what the model declares. The shapes of its outputs and the names of its
 /// dimensions are [hints](Signature::hinted), as exports get them wrong. A signature given with
 /// [`Program::with_signature`] replaces the declared one, and is checked in full.
+///
+/// With the declared signature, an output may have any shape, two dimensions with the same name may
+/// differ, and the declared shapes of intermediate values are ignored.
 pub fn file(path: impl Into<PathBuf>) -> Program {
     let path = path.into();
     Program::new(path.display().to_string(), Source::File(path))
@@ -26,6 +29,18 @@ pub fn file(path: impl Into<PathBuf>) -> Program {
 ///
 /// It holds the operators. Large weights stay in their files until a device loads them, and that fails
 /// if a file has changed meanwhile.
+///
+/// # Weights
+/// External weights must lie under the model's folder, or under the folder that the model's file
+/// links to. They may also be links within the Hugging Face cache that holds the model.
+///
+/// Weights that the file stores as lists of numbers, and not as raw bytes, stay in memory beside
+/// the engine's copy. A weight that the file also lists as an input is treated as a weight.
+///
+/// # Sharing
+/// A device loads a model once for all nodes and plans. Two files are the same model if they have
+/// the same path, bytes and external weights. Each of a node's
+/// [copies](fanin::graph::NodeBuilder::copies) is loaded separately.
 #[derive(Clone)]
 pub struct Model(Arc<Inner>);
 

@@ -12,6 +12,13 @@ const LONGEST_STOP: usize = 1024;
 /// Set them for a [call](crate::PendingCompletion), for a [model](crate::Pretrained::generation), or as the
 /// [context](fanin::Request::context) of a request to a graph that has the model as a node. What none of those sets
 /// comes from the repository's `generation_config.json`.
+///
+/// fanin reads only these keys of that file:
+///
+/// - `eos_token_id` lists the tokens that end a text, in addition to the tokenizer's `eos_token`.
+/// - `repetition_penalty` is the default penalty.
+/// - If `do_sample` is true, `temperature`, `top_k` and `top_p` are the defaults for sampling. A
+///   missing one is 1, 50 and 1 respectively.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
 pub struct GenerationOptions {
@@ -59,6 +66,8 @@ macro_rules! setters {
         }
 
         /// Ends the text before the first of these strings. There may be 64, of up to 1,024 bytes.
+        ///
+        /// A string matches wherever the boundaries between tokens fall.
         pub fn stop(mut self, strings: impl IntoIterator<Item = impl Into<String>>) -> Self {
             self$(.$path)?.stop = Some(strings.into_iter().map(Into::into).collect());
             self
@@ -66,6 +75,10 @@ macro_rules! setters {
 
         /// Allows only JSON that fits this schema, which is a text or a `serde_json::Value`. The model does not see the
         /// schema, so the prompt should ask for the same. It needs the feature `json-schema`.
+        ///
+        /// [llguidance](https://github.com/guidance-ai/llguidance) enforces the schema, and rejects
+        /// a keyword that it cannot enforce. The JSON comes on one line, with its keys in the
+        /// schema's order. It is incomplete if a token limit ends the text.
         pub fn json_schema(mut self, schema: impl ToString) -> Self {
             self$(.$path)?.json_schema = Some(schema.to_string());
             self

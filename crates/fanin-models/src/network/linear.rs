@@ -20,6 +20,10 @@ pub enum Precision {
     F32,
     /// `int8`: weights are quantised at load, with a scale for each output. Each token gets a scale of its own, so a
     /// text's answer does not depend on its batch. A generator quantises only its weights.
+    ///
+    /// For MiniLM, the tests require a cosine similarity of at least 0.995 between a sentence's
+    /// vector and the exact one. An empty or one-letter text can fall to 0.99, and other models can
+    /// lose more.
     Int8,
 }
 

@@ -142,14 +142,50 @@ fn check_kind(task: &Task, expected: TaskKind) -> anyhow::Result<()> {
 
 handles! {
     /// Turns texts into vectors.
+    ///
+    /// The embedder follows the repository's `modules.json`: the encoder, its pooling, any `Dense`
+    /// layers, and `Normalize`. Any other module or kind of pooling fails the load. A prompt is an
+    /// error for a model that leaves prompts out of its pooling.
+    ///
+    /// Without `modules.json`, vectors are not normalised by default. The vector is then an ONNX
+    /// file's own `sentence_embedding` output, or the last token of a `ForCausalLM` model, or else
+    /// the mean of the tokens.
+    ///
+    /// The tests require vectors to match those of sentence-transformers within 5e-4.
     Embedder: Embed;
     /// Ranks texts by how well they answer a query, with a cross-encoder.
+    ///
+    /// A score is the sigmoid of the logit, whatever activation the repository names for
+    /// sentence-transformers. If a query and a text are too long together, the longer is truncated
+    /// first.
+    ///
+    /// The tests require logits to match those of the Python libraries within 2e-3.
     Reranker: Rerank;
     /// Labels texts.
+    ///
+    /// Scores are a softmax of the logits. They are sigmoids if `problem_type` in `config.json` is
+    /// `multi_label_classification` or the model has one class, and the raw logits if
+    /// `problem_type` is `regression`.
     Classifier: Classify;
     /// Finds the names of people, places and the like in texts.
+    ///
+    /// An [`Entity`] has its words as the text spells them, and its position in bytes and in code
+    /// points.
+    ///
+    /// A text over the model's token limit is read in windows that overlap by a third, so nothing
+    /// is dropped. The later window labels most of an overlap, so the spans can differ from those
+    /// that transformers finds with a `stride`. With `truncate` set to `false`, such a text is
+    /// rejected instead.
     EntityRecognizer: Entities;
     /// Labels JPEG and PNG images. It needs the feature `images`.
+    ///
+    /// An image is rotated as its EXIF data says. Grey, palette, 16-bit and CMYK images are
+    /// converted to RGB, and alpha is dropped. The image is then resized, cropped and normalised as
+    /// `preprocessor_config.json` says. The processors of ViT, DeiT, BEiT, ConvNeXt, MobileNet,
+    /// BiT, CLIP and SigLIP are supported.
+    ///
+    /// A pixel can differ from Pillow's by one step of rounding, and 16-bit grey is scaled where
+    /// Pillow clips it.
     ImageClassifier: ClassifyImage;
     /// Generates text with a language model.
     ///
@@ -163,6 +199,25 @@ handles! {
     /// }
     /// # Ok(()) }
     /// ```
+    ///
+    /// # Models that fanin builds
+    /// Llama, Qwen2 and Qwen3 are built from safetensors, with the rotary scalings `linear`,
+    /// `llama3` and `yarn`. A `dynamic` scaling has no effect: it starts only past the model's last
+    /// position, which is the length limit here.
+    ///
+    /// The embedded device and ONNX Runtime's CPU provider both run these models with fanin's
+    /// kernels for dense layers and attention. Weights stored as `bf16` stay `bf16` in memory,
+    /// which gives the same results as `f32` and halves the memory traffic.
+    ///
+    /// # ONNX exports
+    /// A step calls an export once for each chunk of a prompt, and once for each group of sequences
+    /// of similar length. Some exports batch less well:
+    ///
+    /// - If the export has no `position_ids` or uses `GroupQueryAttention`, only sequences of equal
+    ///   length share a call.
+    /// - A dynamically quantised export runs one sequence per call.
+    /// - A merged export, which has the input `use_cache_branch`, reads each prompt whole and gets
+    ///   no prefix caching.
     Generator: Generate;
 }
 
@@ -238,6 +293,10 @@ impl ImageClassifier {
 
 impl Generator {
     /// The model's reply to a conversation, through its chat template. It needs the feature `chat`.
+    ///
+    /// The template comes from `chat_template.jinja`, or else from `tokenizer_config.json`. If a
+    /// message spells a special token, or a marker that the template writes, the model gets those
+    /// characters and not the token.
     pub fn chat(
         &self,
         messages: impl IntoIterator<Item = impl Into<Message>>,

@@ -62,6 +62,9 @@ impl Pretrained {
     }
 
     /// Runs this ONNX file of the repository, such as `onnx/model_quantized.onnx`, even if it has safetensors too.
+    ///
+    /// An export of a text encoder may have 32-bit ids, a fixed length, `position_ids`, or a
+    /// key-value cache, which is left empty.
     pub fn onnx_file(self, file: impl Into<String>) -> Self {
         Self { onnx_file: Some(file.into()), ..self }
     }
@@ -149,8 +152,9 @@ impl Pretrained {
 
     /// For generation: the size of the cache of keys and values, which is held in the executor's memory budget.
     ///
-    /// By default it is 1 GiB, or what one sequence of the greatest length needs if that is more, but at most a quarter
-    /// of what the budget has left.
+    /// By default it is 1 GiB, or what one sequence of `max_length` needs if that is more. The
+    /// default is capped at a quarter of the free budget, and at what `batch_tokens` sequences of
+    /// `max_length` need.
     pub fn cache_bytes(self, bytes: u64) -> Self {
         Self { cache_bytes: Some(bytes), ..self }
     }

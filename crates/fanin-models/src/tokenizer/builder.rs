@@ -10,6 +10,11 @@ use super::file::TokenizerFile;
 use super::{Side, Tokenizer};
 
 /// A [`Tokenizer`] whose files have been read, and whose options can still change. Cheap to clone.
+///
+/// As in transformers, `tokenizer_config.json` overrides `tokenizer.json` for `do_lower_case`,
+/// `strip_accents` and `tokenize_chinese_chars` in a BERT normaliser, and for `add_prefix_space` in
+/// a byte-level pre-tokenizer. The default sides for truncation and padding also come from
+/// `tokenizer_config.json`, or else from `tokenizer.json`.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TokenizerBuilder {
@@ -56,6 +61,8 @@ impl TokenizerBuilder {
     }
 
     /// Whether a longer text is cut, as it is by default, or refused as `InvalidInput`.
+    ///
+    /// The error gives the text's length and the limit.
     pub fn truncate(mut self, truncates: bool) -> Self {
         self.tokenizer.truncates = truncates;
         self
@@ -74,7 +81,11 @@ impl TokenizerBuilder {
         self
     }
 
-    /// Pads with this token in place of the model's pad token. A model that has none is padded with id 0.
+    /// Pads with this token in place of the model's pad token.
+    ///
+    /// The model's pad token is the first that is found in `tokenizer_config.json`,
+    /// `special_tokens_map.json`, the padding of `tokenizer.json`, or `pad_token_id` in
+    /// `config.json`. Failing those, it is `[PAD]` or `<pad>` in the vocabulary, or else id 0.
     pub fn pad_token(mut self, token: impl Into<String>) -> Self {
         self.pad_token = Some(token.into());
         self

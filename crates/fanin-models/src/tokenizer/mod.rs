@@ -48,6 +48,15 @@ const COUNTED_PAST_LIMIT: usize = 1 << 14;
 ///
 /// It gives the tokens that tokenising a whole text and then cutting them would, but reads only as much of the
 /// text as those that it keeps need.
+///
+/// # Long texts
+/// Only the start of a long text is tokenised, or the end if the text is truncated on the left. The
+/// tokenizer skips long runs of white space that it would drop, and the rest of a word that is
+/// already too long to be in the vocabulary.
+///
+/// A text is rejected if the tokens to keep depend on over 1 MiB of text that cannot be split. That
+/// takes one giant word for a Unigram model such as XLM-R, a giant word or number that is truncated
+/// on the left, or a tokenizer whose patterns can span sentences, such as `<[^>]*>`.
 #[derive(Clone)]
 pub struct Tokenizer {
     file: Arc<TokenizerFile>,
@@ -102,6 +111,9 @@ impl Tokenizer {
     /// The tokens of two texts as one sequence, such as a query and a document. This blocks.
     ///
     /// If they are too long together, the longer is cut first, and then both alike.
+    ///
+    /// When both are truncated and an odd token is left, the longer text gets it. Finding the
+    /// longer text takes time in proportion to the shorter one, but no extra memory.
     ///
     /// # Errors
     /// As [`Tokenizer::encode`], or if the longest length has no room for a pair's special tokens.

@@ -37,6 +37,32 @@ use crate::model::for_load;
 /// A loaded model and each call count against the executor's [memory](fanin::ExecutorBuilder::memory).
 /// A call that would exceed it fails with [`OutOfMemory`](fanin::ErrorKind::OutOfMemory), and a cancelled
 /// call stops after the operator that it is in.
+///
+/// # Scheduling
+/// Concurrent calls share the threads in time slices of 20 ms, so a long call delays a short one by
+/// at most one slice and one operator at a time. Loops, recurrent layers, attention, large matrix
+/// products and convolutions of many images also check for cancellation between their steps.
+///
+/// # Memory
+/// A loaded model is counted at its size in memory:
+///
+/// - The weights of matrix products are kept only in packed form, which is about their original
+///   size.
+/// - 16-bit floats take twice their size in the file, and so do 4-bit integers outside
+///   `MatMulNBits`.
+/// - Constants that are computed at load count too, such as the dequantised weights of a QDQ model.
+///
+/// An output of 1 MiB or more counts until it is dropped. [`Embedded::memory`] is a separate limit,
+/// on the size of the weights in their files.
+///
+/// # Numerics
+/// Products of 8-bit integers are exact. An x86-64 processor without VNNI would saturate where two
+/// neighbouring weights are large, so the device multiplies those weights in two halves, which can
+/// double the work. A model that was quantised with `reduce_range=True` has no such weights.
+///
+/// `STFT` of a real signal returns the smallest normal `f32` in place of an imaginary part of zero.
+/// PyTorch exports a phase as `atan(imaginary / real)`, so an exact zero would turn the audio of a
+/// model such as Kokoro into NaN.
 #[derive(Default)]
 #[must_use]
 pub struct Embedded {

@@ -41,6 +41,9 @@ use crate::{Model, Support};
 /// that can never fit fails with [`OutOfMemory`](fanin::ErrorKind::OutOfMemory). In a program built with
 /// `panic = "abort"`, such a call is stopped only after the operator that passed the limit.
 ///
+/// A model that computes more than 16 MiB of new constants is loaded without constant folding,
+/// because the budget could not account for that memory.
+///
 /// # Telemetry
 /// The device switches telemetry off as soon as ONNX Runtime allows, but Microsoft's builds can report
 /// one event while they start. To prevent that too, set `ORT_DISABLE_TELEMETRY=1` in the process's

@@ -47,6 +47,10 @@ impl Model {
     /// copied to each part that reads them, and local functions are inlined. This computes, so for a
     /// large model call it off the async threads.
     ///
+    /// External weights stay external, and fields of the file that fanin does not know are kept.
+    /// Costs and traffic are estimates, which take a dynamic first axis to be 1 and any other
+    /// dynamic axis to be 128.
+    ///
     /// # Errors
     /// If the model cannot be cut as `strategy` says. The error names the file and the cause.
     pub fn partition(&self, strategy: &Strategy<'_>) -> anyhow::Result<Partition> {

@@ -19,6 +19,9 @@ use crate::task::pending::request_setters;
 /// A text that is still to be generated. Await it for the whole [`Completion`], or [stream](Self::stream) it.
 ///
 /// It fails as [`Plan::run`] does. A prompt or an option that the model cannot take is `InvalidInput`.
+///
+/// A prompt is never truncated. If it is too long to allow a reply, the error gives its length and
+/// the limit.
 #[must_use = "nothing runs until this is awaited or streamed"]
 pub struct PendingCompletion {
     plan: Plan,
