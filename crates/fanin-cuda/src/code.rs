@@ -19,7 +19,11 @@ pub(crate) enum Language {
 impl Code {
     /// CUDA C, in which `entry` is an `extern "C" __global__` function. It needs NVRTC at run time.
     ///
-    /// It has the types of `<stdint.h>`, and CUDA's headers from `CUDA_HOME`, `CUDA_PATH` or their usual places.
+    /// NVRTC 12 works with every supported driver. NVRTC 13 needs a driver for CUDA 13, and a
+    /// Turing or later GPU. If compilation fails, the load's error includes the compiler's log.
+    ///
+    /// The source can use the types of `<stdint.h>`, and CUDA's headers such as `cuda_fp16.h`.
+    /// The headers come from `CUDA_HOME`, `CUDA_PATH` or a usual place such as `/usr/local/cuda`.
     pub fn cuda(source: impl Into<String>, entry: impl Into<String>) -> Self {
         let (source, entry) = (source.into(), entry.into());
         Self { language: Language::Cuda, source, entry, options: Vec::new() }

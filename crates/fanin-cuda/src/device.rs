@@ -19,6 +19,24 @@ use crate::{CudaBuilder, CudaStats, GpuInfo};
 /// It uses the GPU's primary context, as other CUDA libraries in the process do. After a fault such as
 /// an illegal address that context is lost for good: every call fails, and the device reports itself
 /// unhealthy.
+///
+/// # Ordering
+/// A node whose readers are all on this GPU replies as soon as its work is enqueued. The readers
+/// follow on the same stream, or wait on an event. If the node's outputs take more than 1/256 of
+/// the GPU's memory, it waits for its work instead, so that a chain does not hold all its outputs
+/// at once. A node that batches has at most two partial batches enqueued.
+///
+/// # Threads and blocking
+/// One thread polls the events. It spins for 200 µs after a call starts or ends, then polls every
+/// 50 µs, and sleeps when no work is in flight.
+///
+/// A call blocks a Tokio worker only when the memory pools have no suitable buffer. The worker then
+/// waits for the driver to allocate one or, if memory has run out, to free idle ones. Dropping the
+/// last handle of an idle GPU blocks until the GPU has closed.
+///
+/// # Queues
+/// Queues upload on a separate stream. Creating a queue of fixed shape preallocates buffers for up
+/// to 64 batches, within [`CudaBuilder::max_idle_bytes`]. A dynamic queue allocates on demand.
 #[derive(Clone)]
 pub struct Cuda(pub(crate) Arc<Gpu>);
 

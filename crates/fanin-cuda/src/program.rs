@@ -35,9 +35,11 @@ pub unsafe fn kernel(
 
 /// A program that enqueues work of its own on the call's stream, with anything that is built on cudarc.
 ///
-/// `body` runs with the GPU's context bound, and on a Tokio worker unless its inputs have shapes that are new to it, so
-/// it must not wait for the GPU. The node's outputs are those that it
-/// asks [`Work`] for, in that order.
+/// `body` runs with the GPU's context bound. It usually runs on a Tokio worker, so it must not wait
+/// for the GPU. The first call with each set of input shapes runs on a blocking thread, because
+/// libraries load their kernels then.
+///
+/// The node's outputs are those that `body` requests from [`Work`], in that order.
 pub fn closure(body: impl Fn(&Work<'_>) -> Result<()> + Send + Sync + 'static) -> Program {
     Program::new("a CUDA closure", Payload::Closure { body: Arc::new(body), uses_blas: false })
 }

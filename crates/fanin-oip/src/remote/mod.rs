@@ -23,7 +23,8 @@ use crate::wire::messages::{ModelMetadata, Query};
 /// The model that a server calls `name`, in the version that the server chooses.
 ///
 /// Its signature comes from the server's metadata, with the outputs' shapes as [hints](Signature::hinted),
-/// unless [`Program::with_signature`] declares one.
+/// unless [`Program::with_signature`] declares one. A shape of `[-1]` in the metadata is taken to
+/// mean any shape.
 pub fn model(name: &str) -> Program {
     model_version(name, "")
 }
@@ -57,9 +58,23 @@ impl Model {
 
 /// One gRPC endpoint, as a device. [`Endpoints`] makes one with options, or several as replicas.
 ///
-/// It runs a [`model`]. Given another program, such as a part of a partition, it runs the model that is named
-/// as the program's ONNX file or else as its node. It connects on the runtime that loads the first, and
-/// reconnects by itself.
+/// The device runs a [`model`]. For an ONNX program, such as a part of a partition, it calls the
+/// model named after the file's stem. For any other program, it calls the model named after the
+/// node. A node that batches has at most two partial batches at each server.
+///
+/// The device has one connection for calls and one for health checks. It connects on the runtime
+/// that loads its first program, and reconnects by itself.
+///
+/// # What a call carries
+/// A call carries the run's remaining deadline, trace context, priority and tenant.
+///
+/// - `Priority::High` is the server's level 1, `Normal` is the server's default, and `Low` is the
+///   last level in the model's configuration, or 3 if the configuration has no levels.
+/// - The tenant is sent as the header `fanin-tenant`, unless [`Endpoints::header`] sets that
+///   header. A batch with calls from several tenants is sent without a tenant.
+///
+/// The `failures` in a fanin server's response are added to the run's failures. An output with the
+/// wrong name, type or size fails the call with an `InvalidReply` that names the endpoint.
 #[derive(Clone)]
 pub struct Remote {
     link: Arc<Link>,

@@ -42,6 +42,12 @@ use self::registry::Entry;
 /// Let it [listen](Server::serve) by itself, or mount its [router](Server::router) and its
 /// [gRPC service](Server::grpc) in an application. A client can name only a graph's inputs and outputs, and
 /// one that leaves cancels its run.
+///
+/// An application that mounts the server must limit connections and call [`Server::drain`] itself.
+/// Its own routes can get the same token check, limits and draining from [`Server::accept`].
+///
+/// A model's name may contain one slash, as `OWNER/REPO` does. In a model's metadata, a tensor of
+/// any rank has the shape `[-1]`, and a tensor of any type has an empty datatype.
 #[derive(Clone)]
 pub struct Server(Arc<Shared>);
 

@@ -28,6 +28,9 @@ type Maker<T> = Arc<dyn Fn(&mut Settings<'_>) -> anyhow::Result<T> + Send + Sync
 
 /// The steps and the kinds of device that a pipeline file can name: the built-in ones, and your own.
 ///
+/// Your steps and devices read their keys from [`Settings`]. Those keys share a table with fanin's
+/// keys. To avoid a clash, fanin adds a key to every node or device only in a new `format`.
+///
 /// ```no_run
 /// use fanin::{Call, Program};
 /// use fanin_pipeline::Registry;
@@ -117,7 +120,8 @@ impl Registry {
 
     /// Lets a node say `step = NAME`, in place of any other step of that name. `make` may block.
     ///
-    /// If its program has no signature, the node lists its inputs, and names its outputs unless there is one.
+    /// If its program has no signature, the node must give its inputs as a list. If such a program
+    /// has several outputs, the node must name them in `outputs = [..]`.
     pub fn step(
         self,
         name: impl Into<String>,
