@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 
 from onnx import TensorProto, helper, save
@@ -81,7 +82,8 @@ def pipeline_files_are_read(folder: Path) -> None:
     for text in blocks("toml"):
         (folder / "page.toml").write_text(text, encoding="utf-8")
         # `inspect` loads nothing, so it calls none of the servers that a page names.
-        assert b"scores" in run(folder, "fanin", "inspect", "page.toml")
+        shown = run(folder, "fanin", "inspect", "page.toml").decode()
+        assert all(name in shown for name in tomllib.loads(text)["outputs"]), shown
 
 
 def records_look_as_shown(_: Path) -> None:
