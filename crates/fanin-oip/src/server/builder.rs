@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::ensure;
-use fanin::Plan;
+use fanin::{MemoryBudget, Plan};
 
 use super::{Gate, Repository, Server, Shared};
 use crate::wire::MAX_MESSAGE_BYTES;
@@ -15,6 +15,21 @@ pub(super) struct Limits {
     pub(super) connections: usize,
     pub(super) patience: Duration,
     pub(super) drain: Duration,
+}
+
+impl Limits {
+    /// The defaults beside a memory budget of this size. Messages are outside the budget, so they
+    /// get half of the fifth of the process's memory that it leaves over.
+    fn beside(budget: u64) -> Self {
+        let buffered_bytes = (budget / 8).clamp(16 << 20, 1 << 30) as usize;
+        Self {
+            message_bytes: MAX_MESSAGE_BYTES.min(buffered_bytes),
+            buffered_bytes,
+            connections: 1000,
+            patience: Duration::from_secs(30),
+            drain: Duration::from_secs(25),
+        }
+    }
 }
 
 /// Options for a [`Server`].
@@ -29,14 +44,7 @@ pub struct ServerBuilder {
 
 impl ServerBuilder {
     pub(super) fn new() -> Self {
-        let (patience, drain) = (Duration::from_secs(30), Duration::from_secs(25));
-        let limits = Limits {
-            message_bytes: MAX_MESSAGE_BYTES,
-            buffered_bytes: 1 << 30,
-            connections: 1000,
-            patience,
-            drain,
-        };
+        let limits = Limits::beside(MemoryBudget::default_limit());
         Self { models: Vec::new(), repository: None, allows_control: false, token: None, limits }
     }
 
@@ -64,14 +72,15 @@ impl ServerBuilder {
         self
     }
 
-    /// The largest request, on the wire and as tensors in memory. The default is 256 MiB.
+    /// The largest request, on the wire and as tensors in memory. The default is 256 MiB, or the default of
+    /// [`ServerBuilder::max_buffered_bytes`] if that is less.
     pub fn max_message_bytes(mut self, bytes: usize) -> Self {
         self.limits.message_bytes = bytes;
         self
     }
 
     /// How many bytes unanswered requests and unread answers may have together, but at least one largest message. The
-    /// default is 1 GiB.
+    /// default is a tenth of the memory that the process may still use, from 16 MiB to 1 GiB.
     pub fn max_buffered_bytes(mut self, bytes: usize) -> Self {
         self.limits.buffered_bytes = bytes;
         self
@@ -135,4 +144,13 @@ impl fmt::Debug for ServerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ServerBuilder").field("limits", &self.limits).finish_non_exhaustive()
     }
+}
+
+#[test]
+fn messages_get_a_tenth_of_a_small_containers_memory() {
+    let mebibytes = |budget| {
+        let Limits { message_bytes, buffered_bytes, .. } = Limits::beside(budget);
+        (message_bytes >> 20, buffered_bytes >> 20)
+    };
+    assert_eq!([0, 400 << 20, u64::MAX].map(mebibytes), [(16, 16), (50, 50), (256, 1024)]);
 }

@@ -60,6 +60,12 @@ impl MemoryBudget {
         self.held.load(Relaxed)
     }
 
+    /// The [limit](crate::ExecutorBuilder::memory) that an executor with the default options would get now.
+    pub fn default_limit() -> u64 {
+        let cores = std::thread::available_parallelism().unwrap_or(std::num::NonZeroUsize::MIN);
+        super::process::default_limit(cores)
+    }
+
     /// The size of the budget, in bytes: see [`ExecutorBuilder::memory`](crate::ExecutorBuilder::memory).
     pub fn limit(&self) -> u64 {
         self.ledger.limit
