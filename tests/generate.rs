@@ -26,7 +26,7 @@ impl Reference {
             self.messages.iter().map(|it| Message::user(it["content"].as_str().unwrap()));
         let reply =
             generator.chat(messages).max_tokens(self.greedy_tokens.len()).tenant(tenant).await?;
-        assert_eq!((&reply.tokens, &reply.text), (&self.greedy_tokens, &self.text));
+        assert_eq!((&reply.token_ids, &reply.text), (&self.greedy_tokens, &self.text));
         assert_eq!(reply.prompt_tokens, self.prompt_tokens);
         Ok(reply.cached_tokens)
     }

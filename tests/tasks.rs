@@ -83,7 +83,7 @@ async fn assert_all_tasks(executor: &Executor) {
     for (ours, theirs) in entities[0].iter().zip(reference::<Vec<Value>>("entities", "spans")) {
         // transformers spells a word in tokens, and fanin as the text has it.
         let word = theirs["word"].as_str().unwrap().trim_start_matches("##");
-        assert!(theirs["entity_group"] == ours.label && word == ours.word, "{ours:?}");
+        assert!(theirs["entity_group"] == *ours.label && word == ours.word, "{ours:?}");
         assert!(theirs["start"] == ours.chars.start && theirs["end"] == ours.chars.end, "{ours:?}");
         assert_close(&[ours.score], &[theirs["score"].as_f64().unwrap() as f32], 1e-4);
     }

@@ -113,15 +113,10 @@ impl From<fanin::Error> for Failure {
 impl IntoResponse for Failure {
     fn into_response(self) -> Response {
         let body = Json(serde_json::json!({ "error": self.0.to_string() }));
-        match self.0.kind() {
-            ErrorKind::InvalidInput => (StatusCode::BAD_REQUEST, body).into_response(),
-            ErrorKind::DeadlineExceeded => (StatusCode::GATEWAY_TIMEOUT, body).into_response(),
-            kind if kind == ErrorKind::ShuttingDown || self.0.is_transient() => {
-                let retry = [(header::RETRY_AFTER, "1")];
-                (StatusCode::SERVICE_UNAVAILABLE, retry, body).into_response()
-            }
-            _ => (StatusCode::INTERNAL_SERVER_ERROR, body).into_response(),
-        }
+        let status = StatusCode::from_u16(self.0.http_status()).expect("a valid status");
+        let retry =
+            (status == StatusCode::SERVICE_UNAVAILABLE).then_some([(header::RETRY_AFTER, "1")]);
+        (status, retry, body).into_response()
     }
 }
 

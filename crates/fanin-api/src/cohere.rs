@@ -71,7 +71,7 @@ pub(crate) async fn rerank(exchange: Exchange) -> Answer {
         .run(request.max_tokens_per_doc.into_iter().fold(call, Pending::max_text_tokens))
         .await?;
 
-    let (count, tokens) = (ranking.len(), ranking.tokens());
+    let (count, tokens) = (ranking.len(), ranking.token_count());
     let result = move |Ranked { index, score, .. }| {
         let document =
             returned.as_mut().map(|all| Document { text: std::mem::take(&mut all[index]) });

@@ -73,8 +73,8 @@ impl Dialect {
             Self::Cohere => (status, json!(CohereError { message, detail: message })),
             Self::Tei => {
                 let (status, error_type) = match kind {
-                    RefusalKind::Empty => (status, "Empty"),
-                    RefusalKind::Invalid => (StatusCode::UNPROCESSABLE_ENTITY, "Validation"),
+                    RefusalKind::EmptyInput => (status, "Empty"),
+                    RefusalKind::InvalidInput => (StatusCode::UNPROCESSABLE_ENTITY, "Validation"),
                     RefusalKind::Overloaded => (status, "Overloaded"),
                     RefusalKind::Unavailable => (status, "Unhealthy"),
                     RefusalKind::Internal => (StatusCode::FAILED_DEPENDENCY, "Backend"),

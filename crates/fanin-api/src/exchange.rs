@@ -14,7 +14,7 @@ use crate::models::Models;
 pub(crate) type Answer = Result<Response, Refusal>;
 
 pub(crate) fn invalid(message: impl Display) -> Refusal {
-    Refusal::new(RefusalKind::Invalid, message)
+    Refusal::new(RefusalKind::InvalidInput, message)
 }
 
 pub(crate) struct Exchange {

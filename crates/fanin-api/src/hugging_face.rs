@@ -260,6 +260,7 @@ async fn entities(
         .unwrap_or_default();
     let rows = exchange.run(aggregation.into_iter().fold(call, Pending::aggregation)).await?;
     let prediction = |Entity { label, score, word, chars, .. }| {
+        let label = label.to_string();
         (!ignored.contains(&label)).then_some(Prediction::Entity {
             entity_group: label,
             score,

@@ -30,7 +30,7 @@ impl Input {
     pub(crate) fn into_items(self) -> Result<Vec<Self>, Refusal> {
         match self {
             Self::List(items) if items.is_empty() => {
-                Err(Refusal::new(RefusalKind::Empty, "the list of inputs is empty"))
+                Err(Refusal::new(RefusalKind::EmptyInput, "the list of inputs is empty"))
             }
             Self::List(items) => Ok(items),
             one => Ok(vec![one]),

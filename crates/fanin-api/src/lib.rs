@@ -57,7 +57,7 @@ mod tei;
 
 use std::sync::Arc;
 
-use fanin_models::LoadedTask;
+pub use fanin_models::LoadedTask;
 pub use fanin_oip::{Listeners, Server, ServerBuilder};
 
 use self::models::Models;
@@ -92,7 +92,8 @@ impl Api {
     ///
     /// # Errors
     /// As [`Server::insert`].
-    pub fn insert(&self, model: LoadedTask) -> anyhow::Result<()> {
+    pub fn insert(&self, model: impl Into<LoadedTask>) -> anyhow::Result<()> {
+        let model = model.into();
         self.server().insert_with(model.task().name(), model.plan().clone(), model.clone())
     }
 

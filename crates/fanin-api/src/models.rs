@@ -32,7 +32,7 @@ impl Models {
                 format!("this server has no model for the task {}", tasks()),
             ),
             (None, _) => (
-                RefusalKind::Invalid,
+                RefusalKind::InvalidInput,
                 format!(
                     "choose one of the models {:?}: name it as `model` in the body, or add `?model=NAME` to the URL",
                     names()
@@ -43,7 +43,7 @@ impl Models {
                 Some(model) => {
                     let own = model.task().kind();
                     (
-                        RefusalKind::Invalid,
+                        RefusalKind::InvalidInput,
                         format!(
                             "the task of model {name:?} is `{own}`, and this route is for {}",
                             tasks()

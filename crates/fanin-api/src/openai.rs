@@ -88,7 +88,7 @@ pub(crate) async fn embeddings(exchange: Exchange) -> Answer {
     let answer = move || Embeddings {
         object: "list",
         model: embedder.task().name().into(),
-        usage: Usage::of(vectors.tokens()),
+        usage: Usage::of(vectors.token_count()),
         data: vectors.into_iter().enumerate().map(embedding).collect(),
     };
     exchange.reply(numbers, answer).await

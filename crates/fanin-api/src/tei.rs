@@ -59,7 +59,7 @@ pub(crate) async fn embed(exchange: Exchange) -> Answer {
     let call =
         request.inputs.embed("inputs", &embedder)?.normalize(request.normalize.unwrap_or(true));
     let call = request.dimensions.into_iter().fold(call, Pending::dimensions);
-    let call = request.prompt_name.into_iter().fold(call, Pending::prompt);
+    let call = request.prompt_name.into_iter().fold(call, Pending::prompt_name);
     let vectors =
         exchange.run(truncated(call, request.truncate, request.truncation_direction)).await?;
     exchange.reply(vectors.iter().map(Vec::len).sum(), move || vectors.into_vec()).await
@@ -97,7 +97,8 @@ pub(crate) async fn similarity(exchange: Exchange) -> Answer {
     let embedder: Embedder = exchange.handle(model.as_deref(), TaskKind::Embed)?;
     let texts =
         [inputs.source_sentence].into_iter().chain(inputs.sentences.into_texts("sentences")?);
-    let call = prompt_name.into_iter().fold(embedder.embed(texts).normalize(true), Pending::prompt);
+    let call =
+        prompt_name.into_iter().fold(embedder.embed(texts).normalize(true), Pending::prompt_name);
     let vectors = exchange.run(truncated(call, truncate, truncation_direction)).await?;
     exchange
         .reply(vectors.len(), move || {

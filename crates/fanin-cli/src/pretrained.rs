@@ -46,10 +46,10 @@ pub struct Options {
 
     /// For embedding: put the repository's prompt of this name before each text.
     #[arg(long, value_name = "NAME")]
-    prompt: Option<String>,
+    prompt_name: Option<String>,
 
     /// For embedding: put this before each text.
-    #[arg(long, value_name = "TEXT", conflicts_with = "prompt")]
+    #[arg(long, value_name = "TEXT", conflicts_with = "prompt_name")]
     prefix: Option<String>,
 
     /// The names of a classifier's classes, in order, with commas between them.
@@ -127,7 +127,7 @@ impl Options {
         let model = options.pooling.into_iter().fold(model, Pretrained::pooling);
         let model = options.normalize.into_iter().fold(model, Pretrained::normalize);
         let model = options.dimensions.into_iter().fold(model, Pretrained::dimensions);
-        let model = options.prompt.into_iter().fold(model, Pretrained::prompt);
+        let model = options.prompt_name.into_iter().fold(model, Pretrained::prompt_name);
         let model = options.prefix.into_iter().fold(model, Pretrained::prefix);
         let model = options.labels.into_iter().fold(model, Pretrained::labels);
         let model = options.top_k.into_iter().fold(model, Pretrained::top_k);

@@ -190,6 +190,7 @@ impl Builder {
     /// Each of `weights` is a constant `[outputs, inputs]` of `f32`, `f16` or `bf16`, with an even number of inputs.
     /// Their outputs are put side by side. If it `is_quantized` they are rounded to 8 bits at load, with a scale for each
     /// output. The arithmetic is in `f32` either way.
+    #[doc(hidden)]
     pub fn linear(&self, x: Edge, weights: &[Edge], is_quantized: bool) -> Edge {
         let settings = [("quantized", Setting::Int(is_quantized.into()))];
         self.add(packed_attention::DOMAIN, LINEAR, [&[x], weights].concat(), &settings)
@@ -197,6 +198,7 @@ impl Builder {
 
     /// The rows of `table` for `ids`, which are `i64[tokens]`. It shares its memory with a [`Builder::linear`] of the
     /// same weights.
+    #[doc(hidden)]
     pub fn lookup(&self, ids: Edge, table: Edge, is_quantized: bool) -> Edge {
         let settings = [("quantized", Setting::Int(is_quantized.into()))];
         self.add(packed_attention::DOMAIN, LOOKUP, vec![ids, table], &settings)
@@ -208,6 +210,7 @@ impl Builder {
     /// `projections` has each token's queries, keys and values. `rotations` is `f32[tokens, head_width]`, with the
     /// cosines and then the sines by which the two halves of a head are turned. With `norms`, which is
     /// `f32[2, head_width]` and an epsilon, each query and each key first gets an RMS normalisation with those weights.
+    #[doc(hidden)]
     pub fn paged_attention(
         &self,
         [projections, rotations]: [Edge; 2],

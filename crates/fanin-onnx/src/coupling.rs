@@ -5,7 +5,8 @@
 //!
 //! The batch starts as the inputs' first axis. To follow it through transposes and reshapes, shapes are worked out
 //! for a batch of a large prime, and the axis whose extent is a multiple of that has the rows. Where a shape is
-//! unknown, the first axis is taken to have them. A mistake here only costs the model its batching.
+//! unknown, the first axis is taken to have them. Taking independent rows for coupled ones only costs the
+//! model its batching, so each rule errs that way.
 
 use std::collections::HashSet;
 

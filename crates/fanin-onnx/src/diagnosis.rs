@@ -23,9 +23,11 @@ pub enum Precision {
 
 impl Model {
     /// What [`Model::with_operators_apart`] adds to the name of a tensor, for the input that stands in for it.
+    #[doc(hidden)]
     pub const GIVEN: &str = "/fanin:given";
 
     /// How coarsely it computes.
+    #[doc(hidden)]
     pub fn precision(&self) -> Precision {
         let in_functions = self.proto().functions.iter().flat_map(|own| &own.operators);
         in_functions.map(of_operator).fold(of_graph(self.proto().main()), Precision::max)
@@ -56,6 +58,7 @@ impl Model {
     ///
     /// # Errors
     /// As that.
+    #[doc(hidden)]
     pub fn with_operators_apart(&self) -> anyhow::Result<Self> {
         use DType::{BF16, F16, F32, F64, I8, U8};
         let exposed = self.with_intermediates()?;

@@ -25,6 +25,7 @@
 mod analysis;
 pub mod build;
 mod coupling;
+#[doc(hidden)]
 pub mod decoder;
 mod diagnosis;
 mod embedded;
@@ -52,6 +53,7 @@ mod weights;
 
 #[cfg(feature = "tract")]
 pub use self::tract::Tract;
+#[doc(hidden)]
 pub use diagnosis::Precision;
 pub use embedded::Embedded;
 pub use external::external_files;

@@ -155,6 +155,7 @@ impl Model {
     }
 
     /// Whether it has an operator of this type, in any domain.
+    #[doc(hidden)]
     pub fn has_operator(&self, kind: &str) -> bool {
         let (mut proto, mut is_found) = (self.proto().clone(), false);
         analysis::for_each_operator(&mut proto, &mut |it| is_found |= it.op_type == kind);

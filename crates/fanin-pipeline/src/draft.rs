@@ -31,6 +31,7 @@ impl Drop for Listed {
 impl Draft {
     /// Removes the files of all drafts and lets no more start, for a process that a signal is about to end. Returns how
     /// many there were. This blocks.
+    #[doc(hidden)]
     pub fn abandon_all() -> usize {
         OPEN.lock()
             .take()

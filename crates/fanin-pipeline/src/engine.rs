@@ -63,6 +63,7 @@ impl Engine {
 
     /// Why `model` needs ONNX Runtime, if the embedded device refuses some of its operators and ONNX
     /// Runtime is there to run them. This blocks, and loads the library only for such a model.
+    #[doc(hidden)]
     pub fn need_for_ort(model: &Model) -> Option<String> {
         // A model that cannot be analysed says so when it is loaded.
         let refusals = model.refusals(&Embedded::new()).ok()?;
@@ -77,6 +78,7 @@ impl Engine {
     }
 
     /// Why a model that is quantised at load is hardly faster here than in `f32`, if that is known.
+    #[doc(hidden)]
     pub fn lacks_for_int8(self) -> Option<&'static str> {
         match self {
             Self::Cuda | Self::OrtCuda(_) => Some("fanin has no fast kernels for it on a GPU"),

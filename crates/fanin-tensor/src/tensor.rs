@@ -187,6 +187,7 @@ impl Tensor {
     ///
     /// # Errors
     /// If it is not on the host.
+    #[doc(hidden)]
     pub fn hash_bits(&self, state: &mut impl Hasher) -> Result<(), TensorError> {
         /// In pieces, since a hasher is slow to take one element at a time.
         fn floats<T: Copy, Bits: Hash + Copy + Default>(

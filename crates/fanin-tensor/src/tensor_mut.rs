@@ -140,6 +140,7 @@ impl TensorMut {
     ///
     /// # Errors
     /// As [`TensorMut::paste`].
+    #[doc(hidden)]
     pub fn paste_at_end(&mut self, first_row: usize, source: &Tensor) -> Result<(), TensorError> {
         self.paste_aligned(first_row, source, true)
     }
@@ -173,6 +174,7 @@ impl TensorMut {
 
     /// Keeps `guard` until the last tensor that uses this buffer is dropped, as an account of its memory
     /// needs. Any earlier guard is dropped.
+    #[doc(hidden)]
     pub fn attach(&mut self, guard: impl Send + Sync + 'static) {
         if let Storage::Owned { attached, .. } = &mut self.header().storage {
             *attached = Some(Box::new(guard));

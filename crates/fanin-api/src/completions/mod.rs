@@ -38,7 +38,7 @@ async fn generate(exchange: Exchange, route: Route) -> Answer {
     let check_size = |copies: usize| match bytes.saturating_mul(copies) {
         ..=LARGEST_BODY => Ok(()),
         _ => Err(Refusal::new(
-            RefusalKind::Invalid,
+            RefusalKind::TooLarge,
             format_args!(
                 "the request has {bytes} bytes, and may have {LARGEST_BODY} divided by its `n`"
             ),
@@ -54,7 +54,7 @@ async fn generate(exchange: Exchange, route: Route) -> Answer {
     let calls = calls.map(|call| call.with(|request| exchange.request.apply(request)));
     if !is_streamed {
         let completions = try_join_all(calls.map(IntoFuture::into_future)).await?;
-        let tokens = completions.iter().map(|it| it.tokens.len()).sum();
+        let tokens = completions.iter().map(|it| it.token_ids.len()).sum();
         return exchange.reply(tokens, move || writer.whole(completions)).await;
     }
 

@@ -154,7 +154,7 @@ impl Writer {
             usage.prompt_tokens += completion.prompt_tokens;
             usage.prompt_tokens_details.cached_tokens += completion.cached_tokens;
         }
-        usage.completion_tokens += completion.tokens.len();
+        usage.completion_tokens += completion.token_ids.len();
         usage.total_tokens = usage.prompt_tokens + usage.completion_tokens;
     }
 }

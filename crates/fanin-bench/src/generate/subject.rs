@@ -68,7 +68,7 @@ impl Subject {
             .runtime
             .block_on(async { try_join_all(calls.map(IntoFuture::into_future)).await })?;
         ensure!(
-            all.iter().all(|it| it.tokens.len() == NEW_TOKENS && it.cached_tokens == 0),
+            all.iter().all(|it| it.token_ids.len() == NEW_TOKENS && it.cached_tokens == 0),
             "{} has skipped work",
             self.name
         );

@@ -255,7 +255,7 @@ impl State {
         }
         Ok(finish.map(|finish_reason| Completion {
             text: std::mem::take(&mut client.transcript.text),
-            tokens: sequence.tokens[client.prompt_tokens..].into(),
+            token_ids: sequence.tokens[client.prompt_tokens..].into(),
             finish_reason,
             prompt_tokens: client.prompt_tokens,
             cached_tokens: sequence.reused,

@@ -167,7 +167,7 @@ impl Fixture {
         sleep(Duration::from_millis(delay)).await;
         let completion: Completion =
             self.plan.run(change(request(prompt, count))).await.unwrap().take("answer").unwrap();
-        assert_eq!(completion.tokens, alone(prompt, count));
+        assert_eq!(completion.token_ids, alone(prompt, count));
         (self.start.elapsed().as_millis(), completion)
     }
 
@@ -255,7 +255,7 @@ async fn a_full_cache_sets_sequences_aside_and_loses_none() {
     );
     let cut: Completion =
         it.plan.run(request(&prompt(0, 120), 99)).await.unwrap().take("answer").unwrap();
-    assert_eq!((cut.tokens.len(), cut.finish_reason), (8, FinishReason::Length));
+    assert_eq!((cut.token_ids.len(), cut.finish_reason), (8, FinishReason::Length));
     it.assert_drains().await;
 }
 

@@ -3,16 +3,18 @@
 use std::fmt;
 use std::sync::Arc;
 
+use serde::Serialize;
+
 use crate::tokenizer::TokenBytes;
 
 /// A whole generated text.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Completion {
     /// Without the prompt, special tokens or a stop string.
     pub text: String,
     /// Every token that was generated, with the one that ended the text.
-    pub tokens: Vec<u32>,
+    pub token_ids: Vec<u32>,
     /// Why it ended.
     pub finish_reason: FinishReason,
     /// How many tokens the prompt has, after any chat template.
@@ -22,7 +24,8 @@ pub struct Completion {
 }
 
 /// Why a text has ended. It is written as OpenAI's API does.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum FinishReason {
     /// `stop`: the model ended it, or a stop string came.

@@ -13,7 +13,7 @@ use crate::tokenizer::rows::texts;
 pub(super) const TEXT_PAIR: &str = "text_pair";
 
 /// A class, and how well it fits.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Label {
     /// Its name in the model's `config.json`.

@@ -45,6 +45,7 @@ pub(super) enum Steps {
 
 impl Task {
     /// Its graph, with the model on these ONNX devices, which are replicas if there are several.
+    /// [`Pretrained::on`](super::Pretrained::on) applies only to [`Task::load`].
     ///
     /// | Task | Inputs | Outputs |
     /// |---|---|---|

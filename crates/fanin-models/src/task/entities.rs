@@ -27,11 +27,11 @@ const OUTPUTS: [(&str, DType); 6] = [
 ];
 
 /// A span of a text that names something.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Entity {
     /// Its class, such as `PER`, without any `B-` or `I-`.
-    pub label: String,
+    pub label: Arc<str>,
     /// The mean probability of its tokens' labels.
     pub score: f32,
     /// Its words, as the text has them.

@@ -65,6 +65,9 @@ impl LoadedTask {
     }
 
     /// The plan that runs it, with the inputs and outputs of [`Task::graph`].
+    ///
+    /// To switch to another model, load a new handle and drop this one. [`Plan::replace`] would leave this handle with
+    /// the old model's [`Task`].
     pub fn plan(&self) -> &Plan {
         &self.plan
     }

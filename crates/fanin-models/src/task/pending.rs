@@ -40,10 +40,12 @@ pub(super) enum Input {
     Images,
 }
 
-/// What a call gives for each of its inputs. It is used like a slice or a `Vec`.
-#[derive(Clone, Debug, PartialEq)]
+/// What a call gives for each of its inputs. It is used, and serialised, like a slice or a `Vec`.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[serde(transparent)]
 pub struct Results<T> {
     items: Vec<T>,
+    #[serde(skip)]
     tokens: usize,
 }
 
@@ -132,8 +134,8 @@ impl<T: Clone + Send + Sync + 'static> Pending<T> {
 }
 
 impl Pending<Vec<f32>> {
-    /// As [`Pretrained::prompt`](super::Pretrained::prompt), for this call.
-    pub fn prompt(mut self, name: impl Into<String>) -> Self {
+    /// As [`Pretrained::prompt_name`](super::Pretrained::prompt_name), for this call.
+    pub fn prompt_name(mut self, name: impl Into<String>) -> Self {
         self.options.prompt = Some(Prompt::Named(name.into()));
         self
     }
@@ -212,7 +214,7 @@ impl<T: Clone + Send + Sync + 'static> Results<T> {
 
 impl<T> Results<T> {
     /// How many tokens the model has read, the special ones included.
-    pub fn tokens(&self) -> usize {
+    pub fn token_count(&self) -> usize {
         self.tokens
     }
 

@@ -111,7 +111,7 @@ impl Pretrained {
     }
 
     /// For embedding: puts the repository's prompt of this name before each text.
-    pub fn prompt(mut self, name: impl Into<String>) -> Self {
+    pub fn prompt_name(mut self, name: impl Into<String>) -> Self {
         self.calls.prompt = Some(Prompt::Named(name.into()));
         self
     }

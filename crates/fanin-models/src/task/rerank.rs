@@ -14,7 +14,7 @@ pub(super) const QUERY: &str = "query";
 const MOST_QUERY_BYTES: usize = 256 << 20;
 
 /// One text's place in a ranking.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Ranked {
     /// Its position among the texts that were given.

@@ -46,7 +46,7 @@ async fn a_large_request_is_cut_by_its_tokens_and_answered_in_order() {
     assert!(vectors.iter().map(|vector| vector[0] as usize).eq(lengths.iter().copied()));
     let calls = calls.lock();
     assert!(
-        calls.iter().all(|&(_, tokens)| tokens <= 100) && calls.len() < vectors.tokens() / 75,
+        calls.iter().all(|&(_, tokens)| tokens <= 100) && calls.len() < vectors.token_count() / 75,
         "{calls:?}"
     );
 }
@@ -73,7 +73,7 @@ async fn for_an_export_one_long_text_makes_no_other_row_long() {
     let vectors = embedder.embed(lengths.clone().map(text)).await.unwrap();
     assert!(vectors.iter().map(|vector| vector[0] as usize).eq(lengths));
     let computed: usize = calls.lock().iter().map(|([rows, length], _)| rows * length).sum();
-    assert_eq!(computed, vectors.tokens());
+    assert_eq!(computed, vectors.token_count());
 }
 
 #[tokio::test(start_paused = true)]

@@ -48,7 +48,7 @@ async fn assert_all_equal_transformers(executor: &Executor) {
         let generator =
             Generator::load(executor, repository.model().batch_tokens(7)).await.unwrap();
         let call = generator.complete_ids(prompt()).max_tokens(case.greedy.len()).ignore_eos(true);
-        assert_eq!(call.await.unwrap().tokens, case.greedy, "{}", case.family);
+        assert_eq!(call.await.unwrap().token_ids, case.greedy, "{}", case.family);
     }
 }
 

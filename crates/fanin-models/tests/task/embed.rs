@@ -96,10 +96,13 @@ async fn a_prompt_goes_before_the_text() {
         (repository.embedder().await, reference::<Vec<f32>>("/families/Bert/mean/0"));
     assert_close(&embedder.embed(["cat"]).await.unwrap()[0], &a_cat, 1e-4);
     assert_close(&embedder.embed(["t"]).prefix("a ca").await.unwrap()[0], &a_cat, 1e-4);
-    let passage = embedder.embed(["cat"]).prompt("passage").await.unwrap();
+    let passage = embedder.embed(["cat"]).prompt_name("passage").await.unwrap();
     assert_eq!(passage, embedder.embed(["the cat"]).prefix("").await.unwrap());
-    assert_invalid(embedder.embed(["cat"]).prompt("qurey").await, r#"it has ["passage", "query"]"#);
-    assert_says(repository.model().prompt("qurey").read().await, "no prompt");
+    assert_invalid(
+        embedder.embed(["cat"]).prompt_name("qurey").await,
+        r#"it has ["passage", "query"]"#,
+    );
+    assert_says(repository.model().prompt_name("qurey").read().await, "no prompt");
 
     let unpooled = with_modules(&[], json!({ "include_prompt": false })).embedder().await;
     assert_invalid(
@@ -116,7 +119,7 @@ async fn a_long_text_is_cut_where_the_files_or_the_options_say() {
         (repository.embedder().await, reference::<Vec<f32>>("/families/Bert/mean/0"));
     let cut = embedder.embed(["a cat sleeps"]).await.unwrap();
     assert_close(&cut[0], &a_cat, 1e-4);
-    assert_eq!(cut.tokens(), 6);
+    assert_eq!(cut.token_count(), 6);
     assert_close(
         &embedder.embed(["see a cat"]).truncate_side(Side::Left).await.unwrap()[0],
         &a_cat,
@@ -129,11 +132,11 @@ async fn a_long_text_is_cut_where_the_files_or_the_options_say() {
     assert_eq!(embedder.tokenize(["a cat sleeps"]).await.unwrap()[0].ids().len(), 12);
 
     let longer = Embedder::load(&executor(), repository.model().max_length(40)).await.unwrap();
-    assert_eq!(longer.embed(["a cat sleeps"]).await.unwrap().tokens(), 12);
+    assert_eq!(longer.embed(["a cat sleeps"]).await.unwrap().token_count(), 12);
     assert_says(repository.model().max_length(41).read().await, "the model takes 40 tokens");
     let boastful =
         repository.with_json("sentence_bert_config.json", json!({ "max_seq_length": 512 }));
-    assert_eq!(boastful.embedder().await.embed(["a".repeat(60)]).await.unwrap().tokens(), 40);
+    assert_eq!(boastful.embedder().await.embed(["a".repeat(60)]).await.unwrap().token_count(), 40);
 }
 
 #[tokio::test]
@@ -141,7 +144,7 @@ async fn token_ids_are_taken_as_they_are() {
     let embedder = Repository::bert().embedder().await;
     let ids = embedder.tokenize(["a cat"]).await.unwrap()[0].ids().to_vec();
     assert_eq!(embedder.embed_ids([ids]).await.unwrap(), embedder.embed(["a cat"]).await.unwrap());
-    assert_eq!(embedder.embed_ids([vec![7; 100]]).await.unwrap().tokens(), 40);
+    assert_eq!(embedder.embed_ids([vec![7; 100]]).await.unwrap().token_count(), 40);
     assert_invalid(embedder.embed_ids([vec![7; 100]]).truncate(false).await, "100 tokens");
     assert_invalid(
         embedder.embed_ids([vec![7], vec![59]]).await,

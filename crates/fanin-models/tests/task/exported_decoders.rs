@@ -92,13 +92,13 @@ async fn sequences_of_any_length_share_calls_and_equal_decoding_without_a_cache(
         let uncached =
             Generator::load(&executor, repository.model().batch_tokens(256)).await.unwrap();
         for (index, (mut text, completion)) in prompts.into_iter().zip(together).enumerate() {
-            for &token in &completion.tokens {
+            for &token in &completion.token_ids {
                 // Each tenant finds nothing in the cache.
                 let next = uncached
                     .complete_ids(&*text)
                     .max_tokens(1)
                     .tenant(format!("{index} {}", text.len()));
-                assert_eq!(next.await.unwrap().tokens, [*text.push_mut(token)]);
+                assert_eq!(next.await.unwrap().token_ids, [*text.push_mut(token)]);
             }
         }
     }

@@ -32,8 +32,8 @@ async fn assert_prompt(generator: &Generator, messages: &[Message], expected: &s
     let chat = generator.chat(messages.to_vec()).options(&options).await.unwrap();
     let plain = generator.complete_ids(ids(expected)).options(&options).await.unwrap();
     assert_eq!(
-        (chat.prompt_tokens, chat.tokens),
-        (plain.prompt_tokens, plain.tokens),
+        (chat.prompt_tokens, chat.token_ids),
+        (plain.prompt_tokens, plain.token_ids),
         "{expected}"
     );
 }
@@ -87,20 +87,23 @@ async fn a_seed_gives_one_text_alone_or_among_others() {
         (pieces.concat(), &stream.finish().await.unwrap()),
         (among[3].text.clone(), &among[3])
     );
-    assert_ne!(among[3].tokens, among[4].tokens);
+    assert_ne!(among[3].token_ids, among[4].token_ids);
 }
 
 #[tokio::test]
 async fn a_text_ends_at_a_stop_an_end_token_or_a_limit() {
     let whole =
         load(llama().model()).await.complete("once").seed(5).ignore_eos(true).await.unwrap();
-    assert_eq!((whole.tokens.len(), whole.finish_reason), (252, FinishReason::Length));
+    assert_eq!((whole.token_ids.len(), whole.finish_reason), (252, FinishReason::Length));
 
-    let config = json!({ "eos_token_id": [whole.tokens[3]], "do_sample": true, "top_k": 0 });
+    let config = json!({ "eos_token_id": [whole.token_ids[3]], "do_sample": true, "top_k": 0 });
     let repository = llama().with_json("generation_config.json", config);
     let generator = load(repository.model().generation(GenerationOptions::new().seed(5))).await;
     let ended = generator.complete("once").await.unwrap();
-    assert_eq!((&ended.tokens[..], ended.finish_reason), (&whole.tokens[..4], FinishReason::Stop));
+    assert_eq!(
+        (&ended.token_ids[..], ended.finish_reason),
+        (&whole.token_ids[..4], FinishReason::Stop)
+    );
 
     let stop: String = whole.text.chars().skip(20).take(4).collect();
     let stopped = generator.complete("once").ignore_eos(true).stop([&stop]).await.unwrap();
@@ -168,7 +171,7 @@ async fn the_cache_is_held_in_the_budget_until_the_model_is_unloaded() {
     let generator = Generator::load(&executor, repository.model()).await.unwrap();
     assert!(((1 << 20)..(3 << 20)).contains(&executor.memory().held()));
     assert_eq!(
-        generator.complete("a").max_tokens(2).ignore_eos(true).await.unwrap().tokens.len(),
+        generator.complete("a").max_tokens(2).ignore_eos(true).await.unwrap().token_ids.len(),
         2
     );
     generator.plan().unload().await;

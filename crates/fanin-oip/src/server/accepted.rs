@@ -17,6 +17,7 @@ use crate::wire::sized;
 
 /// A request that has passed a server's checks, from [`Server::accept`]. Until it is dropped, its body counts
 /// against the server's limits and a drain waits for it.
+#[must_use = "the request counts as in flight only until this is dropped"]
 pub struct Accepted {
     body: Bytes,
     caller: Caller,

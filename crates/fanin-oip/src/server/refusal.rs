@@ -49,9 +49,9 @@ macro_rules! refusals {
 
 refusals! {
     /// The request is malformed, or its model cannot take it.
-    Invalid, invalid: BAD_REQUEST, InvalidArgument;
+    InvalidInput, invalid: BAD_REQUEST, InvalidArgument;
     /// It has a list of inputs with none in it.
-    Empty: BAD_REQUEST, InvalidArgument;
+    EmptyInput: BAD_REQUEST, InvalidArgument;
     /// Its client has left, or its run was cancelled.
     Cancelled, cancelled: BAD_REQUEST, Cancelled;
     /// It lacks the token.
@@ -75,7 +75,7 @@ refusals! {
     /// The server is shutting down, or a device is lost.
     Unavailable, unavailable: SERVICE_UNAVAILABLE, Unavailable;
     /// Its deadline has passed.
-    Expired, expired: GATEWAY_TIMEOUT, DeadlineExceeded;
+    DeadlineExceeded, expired: GATEWAY_TIMEOUT, DeadlineExceeded;
 }
 
 impl Refusal {
@@ -143,11 +143,8 @@ impl From<fanin::Error> for Refusal {
             ErrorKind::OutOfMemory => Self::too_large(error),
             ErrorKind::Cancelled => Self::cancelled(error),
             ErrorKind::DeadlineExceeded => Self::expired(error),
-            ErrorKind::ShuttingDown | ErrorKind::Unloaded | ErrorKind::RuntimeUnavailable => {
-                Self::unavailable(error)
-            }
             ErrorKind::Overloaded => Self::overloaded(error),
-            _ if error.is_transient() => Self::unavailable(error),
+            _ if error.http_status() == StatusCode::SERVICE_UNAVAILABLE => Self::unavailable(error),
             _ => {
                 tracing::warn!("{}", format!("{error:#}").escape_debug());
                 Self::internal(error)

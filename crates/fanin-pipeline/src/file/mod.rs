@@ -170,6 +170,7 @@ impl Pipeline {
 
     /// Ignores the file's `memory_limit`, so that the executor's builder decides.
     #[must_use]
+    #[doc(hidden)]
     pub fn without_memory_limit(self) -> Self {
         Self { memory_limit: None, ..self }
     }

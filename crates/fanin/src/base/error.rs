@@ -131,6 +131,33 @@ impl Error {
         matches!(self.kind(), Unavailable | AttemptTimedOut | DeviceLost | Overloaded)
     }
 
+    /// The HTTP status that a service should answer with, as fanin's own server does.
+    ///
+    /// | Status | Kinds |
+    /// |---|---|
+    /// | 400 | `InvalidInput`, and `Cancelled`, whose client has left |
+    /// | 413 | `OutOfMemory`, since the same request would fail again |
+    /// | 503 | `ShuttingDown`, `Unloaded`, `RuntimeUnavailable`, and [transient](Error::is_transient) errors |
+    /// | 504 | `DeadlineExceeded` |
+    /// | 500 | All others |
+    ///
+    /// ```
+    /// # use fanin::{Error, ErrorKind};
+    /// assert_eq!(Error::new(ErrorKind::Overloaded, "the queue is full").http_status(), 503);
+    /// assert_eq!(Error::new(ErrorKind::KernelFailed, "no such row").http_status(), 500);
+    /// ```
+    pub fn http_status(&self) -> u16 {
+        use ErrorKind::*;
+        match self.kind() {
+            InvalidInput | Cancelled => 400,
+            OutOfMemory => 413,
+            DeadlineExceeded => 504,
+            ShuttingDown | Unloaded | RuntimeUnavailable => 503,
+            _ if self.is_transient() => 503,
+            _ => 500,
+        }
+    }
+
     /// The node at fault, if there is one. If that node ran another graph, the outer one.
     pub fn node(&self) -> Option<&str> {
         self.node_path().next()

@@ -7,6 +7,7 @@ use rten_vecmath::MinMax;
 
 use super::matmul_int::{IntWeights, Quantized};
 use super::node::Node;
+use super::quantize::ROUNDER;
 use crate::embedded::array::{Array, Type, update};
 use crate::embedded::value::Kernel;
 
@@ -59,8 +60,6 @@ impl SimdOp for QuantizeRow<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) -> [f32; 2] {
-        /// Added to a small number, it leaves that rounded in the lowest bits of the sum.
-        const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
         let (least, most) = MinMax::new(self.x).eval(isa);
         let step = (most - least).max(1e-20) / 255.0;
         for (byte, x) in self.bytes.iter_mut().zip(self.x) {

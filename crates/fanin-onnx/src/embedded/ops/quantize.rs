@@ -14,6 +14,9 @@ use crate::embedded::context::Context;
 use crate::embedded::error::unsupported;
 use crate::embedded::value::{Inputs, Kernel, outputs};
 
+/// Added to a small number, it leaves that rounded in the lowest bits of the sum.
+pub(super) const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
 pub(super) fn build(kind: &str, node: &Node<'_>) -> anyhow::Result<Option<Kernel>> {
     let layout = || {
         anyhow::Ok((
@@ -144,8 +147,6 @@ impl SimdOp for ToBytes<'_> {
 
     #[inline(always)]
     fn eval<I: rten_simd::Isa>(self, _: I) {
-        /// Added to a small number, it leaves that rounded in the lowest bits of the sum.
-        const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
         let ([low, high], zero) =
             (self.bounds.map(|bound| bound - self.zero), self.zero as i32 as u32);
         for (byte, x) in self.bytes.iter_mut().zip(self.x) {

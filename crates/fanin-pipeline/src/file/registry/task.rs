@@ -37,8 +37,8 @@ fn set<O, T>(options: O, value: Option<T>, option: fn(O, T) -> O) -> O {
 }
 
 fn options(model: Pretrained, node: &mut Settings<'_>) -> anyhow::Result<Pretrained> {
-    if node.has("prompt") && node.has("prefix") {
-        return Err(node.error_at("prefix", "give either a `prompt` or a `prefix`"));
+    if node.has("prompt_name") && node.has("prefix") {
+        return Err(node.error_at("prefix", "give either a `prompt_name` or a `prefix`"));
     }
     let model = set(model, node.get::<String>("onnx_file")?, Pretrained::onnx_file);
     let model = set(model, word(node, "precision")?, Pretrained::precision);
@@ -48,7 +48,7 @@ fn options(model: Pretrained, node: &mut Settings<'_>) -> anyhow::Result<Pretrai
     let model = set(model, word(node, "pooling")?, Pretrained::pooling);
     let model = set(model, node.get("normalize")?, Pretrained::normalize);
     let model = set(model, node.count("dimensions")?, Pretrained::dimensions);
-    let model = set(model, node.get::<String>("prompt")?, Pretrained::prompt);
+    let model = set(model, node.get::<String>("prompt_name")?, Pretrained::prompt_name);
     let model = set(model, node.get::<String>("prefix")?, Pretrained::prefix);
     let model = set(model, node.get::<Vec<String>>("labels")?, Pretrained::labels);
     let model = set(model, node.count("top_k")?, Pretrained::top_k);
