@@ -1,10 +1,15 @@
 //! Whole inputs, to damage.
 
+use std::path::PathBuf;
+
 use fanin::Spec;
+use fanin_models::test::TinyModel;
 use fanin_onnx::test::ModelBuilder;
 
 pub const PIPELINES: [&str; 2] =
     [include_str!("../data/format-1/local.toml"), include_str!("../data/format-2/local.toml")];
+
+pub const PICTURE: &[u8] = include_bytes!("../../crates/fanin-models/tests/task/data/pattern.png");
 
 pub fn dense() -> ModelBuilder {
     let rows = || Spec::f32().dim("batch").dim(2);
@@ -90,4 +95,86 @@ pub fn requests() -> Vec<Vec<u8>> {
         request("BYTES", vec![], field(7, b"\x01\0\0\0a\0\0\0\0")),
     ];
     json.map(Vec::from).into_iter().chain(grpc).collect()
+}
+
+fn with_files<const N: usize>(folder: PathBuf, files: [(&str, &[u8]); N]) -> PathBuf {
+    for (name, contents) in files {
+        let path = folder.join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, contents).unwrap();
+    }
+    folder
+}
+
+pub fn sentence_model(folder: PathBuf) -> PathBuf {
+    let modules = br#"[{"path":"","type":"sentence_transformers.models.Transformer"},{"path":"1","type":"sentence_transformers.models.Pooling"},{"path":"2","type":"sentence_transformers.models.Normalize"}]"#;
+    let prompts = br#"{"prompts":{"q":"ask "},"default_prompt_name":"q","truncate_dim":4}"#;
+    let files: [(_, &[u8]); _] = [
+        ("modules.json", modules),
+        ("1/config.json", br#"{"pooling_mode_cls_token":true,"include_prompt":true}"#),
+        ("sentence_bert_config.json", br#"{"max_seq_length":30,"do_lower_case":true}"#),
+        ("config_sentence_transformers.json", prompts),
+    ];
+    with_files(TinyModel::new("MPNetModel").write(folder).unwrap(), files)
+}
+
+pub fn image_model(folder: PathBuf) -> PathBuf {
+    let model = ModelBuilder::new().input("pixels", Spec::f32());
+    let model = model.operator("Flatten", ["pixels"], "logits").output("logits", Spec::f32());
+    let preparation = br#"{"size":{"shortest_edge":2},"do_center_crop":true,"crop_size":{"height":1,"width":1},"resample":3,"rescale_factor":0.5,"image_mean":[0.5,0.5,0.5],"image_std":[2,2,2]}"#;
+    let files: [(_, &[u8]); _] = [
+        ("model.onnx", &model.to_bytes()),
+        (
+            "config.json",
+            br#"{"model_type":"vit","architectures":["ViTForImageClassification"],"num_labels":3}"#,
+        ),
+        ("preprocessor_config.json", preparation),
+    ];
+    with_files(folder, files)
+}
+
+pub fn with_generation_config(folder: PathBuf) -> PathBuf {
+    let config = br#"{"eos_token_id":[257,3],"do_sample":true,"temperature":0.7,"top_k":20,"top_p":0.8,"repetition_penalty":1.1}"#;
+    with_files(folder, [("generation_config.json", config)])
+}
+
+pub fn api_requests() -> Vec<Vec<u8>> {
+    let json = [
+        (
+            "/v1/embeddings",
+            r#"{"model":"e","input":["a cat","é"],"dimensions":2,"encoding_format":"base64"}"#,
+        ),
+        ("/v1/embeddings", r#"{"input":[[2,7,3],[5]]}"#),
+        (
+            "/embed",
+            r#"{"inputs":"a","normalize":false,"truncate":true,"truncation_direction":"Left","prompt_name":"q"}"#,
+        ),
+        ("/similarity", r#"{"inputs":{"source_sentence":"a","sentences":["b",""]}}"#),
+        ("/rerank", r#"{"query":"a","texts":["b","c"],"raw_scores":true,"return_text":true}"#),
+        (
+            "/v2/rerank",
+            r#"{"query":"a","documents":["b",{"text":"c"}],"top_n":1,"max_tokens_per_doc":2}"#,
+        ),
+        ("/models/c/predict", r#"{"inputs":[["a","b"],["c",""]],"raw_scores":false}"#),
+        ("/tokenize?model=e", r#"{"inputs":["a é"],"add_special_tokens":false}"#),
+        ("/models/n", r#"{"inputs":"a cat","parameters":{"aggregation_strategy":"first"}}"#),
+        (
+            "/v1/completions",
+            r#"{"prompt":[[1,2],[3]],"max_tokens":2,"n":2,"seed":1,"top_p":0.5,"temperature":1.5,"frequency_penalty":1}"#,
+        ),
+        (
+            "/v1/chat/completions",
+            r#"{"messages":[{"role":"system","content":"a"},{"role":"user","content":[{"type":"text","text":"<|end|>"}]}],"max_tokens":3,"stop":["é","ab"],"stream":true,"stream_options":{"include_usage":true}}"#,
+        ),
+        (
+            "/v1/chat/completions",
+            r#"{"messages":[{"role":"user","content":"a"}],"max_tokens":9,"response_format":{"type":"json_schema","json_schema":{"name":"a","schema":{"type":"array","maxItems":2,"items":{"type":"string","pattern":"^a{1,3}$"}}}}}"#,
+        ),
+    ];
+    let parent = "00-0123456789abcdef0123456789abcdef-0123456789abcdef-01";
+    let all = json
+        .map(|(path, body)| (path, body.as_bytes()))
+        .into_iter()
+        .chain([("/models/i", PICTURE)]);
+    all.map(|(path, body)| [format!("{path} {parent} ").as_bytes(), body].concat()).collect()
 }
