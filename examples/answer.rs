@@ -2,7 +2,7 @@
 //! them, and streams a language model's reply. One deadline covers all of it, and dropping the stream stops it.
 //!
 //! ```sh
-//! cargo run --release --example answer -- "How do I cancel a run?"
+//! cargo run --release --features chat --example answer -- "How do I cancel a run?"
 //! ```
 
 use std::io::Write;
@@ -33,7 +33,7 @@ struct Args {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    let lines = fanin_examples::read_lines(args.file.as_deref())?;
+    let lines = fanin_search::read_lines(args.file.as_deref())?;
     let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;
     let embedder = Embedder::load(&executor, "hf:sentence-transformers/all-MiniLM-L6-v2").await?;
     let reranker = Reranker::load(&executor, "hf:cross-encoder/ms-marco-MiniLM-L6-v2").await?;

@@ -1,7 +1,7 @@
 //! Asks a language model, and prints its reply as it comes.
 //!
 //! ```sh
-//! cargo run --release --example generate -- "Name three rivers."
+//! cargo run --release --features chat --example generate -- "Name three rivers."
 //! ```
 
 use std::io::Write;

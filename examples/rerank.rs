@@ -15,7 +15,7 @@ use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
 use clap::Parser;
-use fanin::{ErrorKind, Executor, Graph, Inputs, Plan, Request};
+use fanin::{Executor, Graph, Inputs, Plan, Request};
 use fanin_models::{Embedder, Reranker};
 use serde::{Deserialize, Serialize};
 use tokio::net::TcpListener;
@@ -62,7 +62,7 @@ struct Hit {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let args = Args::parse();
-    let lines = fanin_examples::read_lines(args.file.as_deref())?;
+    let lines = fanin_search::read_lines(args.file.as_deref())?;
     let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;
     let embedder = Embedder::load(&executor, args.embedder).await?;
     let reranker = Reranker::load(&executor, args.reranker).await?;
@@ -74,11 +74,7 @@ async fn main() -> anyhow::Result<()> {
     let timeout = Duration::from_millis(args.timeout_ms);
     let handler = async move |Json(Question { query })| {
         search(&plan, query, timeout).await.map(Json).map_err(|error| {
-            let status = match error.kind() {
-                ErrorKind::InvalidInput => StatusCode::BAD_REQUEST,
-                ErrorKind::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
-                _ => StatusCode::SERVICE_UNAVAILABLE,
-            };
+            let status = StatusCode::from_u16(error.http_status()).expect("a valid status");
             (status, error.to_string())
         })
     };

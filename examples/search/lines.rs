@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 
 /// Those of a UTF-8 `file` that are not blank, or else the built-in notes on fanin.
 pub fn read_lines(file: Option<&Path>) -> anyhow::Result<Vec<String>> {
-    let Some(path) = file else { return Ok(lines(include_str!("../data/notes.txt"))) };
+    let Some(path) = file else { return Ok(lines(include_str!("notes.txt"))) };
     let text =
         std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     let lines = lines(&text);

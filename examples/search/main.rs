@@ -37,7 +37,7 @@ async fn main() -> ExitCode {
 }
 
 async fn search(args: Args) -> anyhow::Result<()> {
-    let lines = fanin_examples::read_lines(args.file.as_deref())?;
+    let lines = fanin_search::read_lines(args.file.as_deref())?;
     let executor = Executor::builder().device("onnx", fanin_onnx::Embedded::new()).build()?;
     let embedder = Embedder::load(&executor, args.model).await?;
     let vectors = embedder.embed([&args.query].into_iter().chain(&lines)).normalize(true).await?;

@@ -1,6 +1,6 @@
 //! Seeded traffic through everything at once. `cargo test` runs a short form; for the long one:
 //!
-//!     SOAK_RUNS=10000000 cargo test --release --test soak -- --nocapture
+//!     SOAK_RUNS=10000000 cargo test --release -p fanin-tests --test soak -- --nocapture
 //!
 //! `SOAK_SEED` is the first episode's seed. The counts are process-wide, so this file has one test.
 
