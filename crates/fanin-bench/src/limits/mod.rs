@@ -1,14 +1,17 @@
 //! `fanin-bench limits`: how soon what is past a limit is refused, and whether ten times the usual size
 //! costs ten times as much.
 
+mod tasks;
+
 use std::fmt::Write;
 use std::fs::{self, File};
 use std::path::Path;
 use std::time::Instant;
 
 use anyhow::ensure;
-use axum::body::Body;
-use fanin::{Executor, Graph, Spec, Tensor};
+use axum::Router;
+use axum::body::{Body, Bytes};
+use fanin::{Executor, Graph, Request, Spec, Tensor};
 use fanin_oip::Server;
 use fanin_onnx::test::ModelBuilder;
 use fanin_onnx::{Model, Ort, Strategy};
@@ -17,6 +20,8 @@ use tokio::runtime::Runtime;
 use tower::ServiceExt;
 
 use crate::measure::{Bench, Sampler};
+
+const ECHO: &str = "/v2/models/echo/infer";
 
 type Attempt<'a> = Box<dyn Fn() -> anyhow::Result<()> + 'a>;
 type Make = for<'a> fn(&'a Runtime, &Path, usize) -> anyhow::Result<Attempt<'a>>;
@@ -27,11 +32,16 @@ pub fn run(bench: &mut Bench) -> anyhow::Result<()> {
     if bench.wants_case("refusal") {
         bench.compare("refusal", "ms", refusals(runtime, folder.path())?)?;
     }
-    let inputs: [(_, _, Make); 4] = [
+    let inputs: [(_, _, Make); _] = [
         ("pipeline-nodes", 100, pipeline),
         ("onnx-operators", 1000, onnx),
         ("npy-elements", 150_000, array),
         ("json-elements", 150_000, json),
+        ("map-items", 2000, map),
+        ("tenants", 1000, tenants),
+        ("embed-texts", 200, tasks::texts),
+        ("entity-words", 1000, tasks::entities),
+        ("image-pixels", 1_000_000, tasks::image),
     ];
     for (case, usual, make) in inputs {
         if !bench.wants_case(case) {
@@ -61,7 +71,7 @@ fn refusals<'a>(
     File::create(&vast)?.set_len(8 << 30)?;
     fs::write(&text, "not a library")?;
     let (model, server) = (vast.clone(), echo(runtime)?);
-    let request = axum::body::Bytes::from(vec![0; 1 << 30]);
+    let request = Bytes::from(vec![0; 1 << 30]);
     let attempts: [(_, _, Attempt<'_>); 5] = [
         (
             "pipeline-file",
@@ -72,7 +82,7 @@ fn refusals<'a>(
         (
             "request",
             "413",
-            Box::new(move || runtime.block_on(post(&server, request.clone().into()))),
+            Box::new(move || runtime.block_on(post(server.router(), ECHO, request.clone()))),
         ),
         ("missing-library", "missing", Box::new(move || Ort::new().library(&missing).check())),
         ("wrong-library", "text", Box::new(move || Ort::new().library(&text).check())),
@@ -121,9 +131,35 @@ fn array<'a>(_: &'a Runtime, path: &Path, elements: usize) -> anyhow::Result<Att
 /// A REST request and its answer.
 fn json<'a>(runtime: &'a Runtime, _: &Path, elements: usize) -> anyhow::Result<Attempt<'a>> {
     let input = serde_json::json!({"name": "x", "datatype": "FP32", "shape": [elements], "data": vec![0.5; elements]});
-    let body = axum::body::Bytes::from(serde_json::json!({ "inputs": [input] }).to_string());
+    let body = Bytes::from(serde_json::json!({ "inputs": [input] }).to_string());
     let server = echo(runtime)?;
-    Ok(Box::new(move || runtime.block_on(post(&server, body.clone().into()))))
+    Ok(Box::new(move || runtime.block_on(post(server.router(), ECHO, body.clone()))))
+}
+
+fn map<'a>(runtime: &'a Runtime, _: &Path, count: usize) -> anyhow::Result<Attempt<'a>> {
+    let mut body = Graph::builder("item");
+    let item = body.input_value::<usize>("item");
+    let same = body.task("same", item, async |item, _| Ok(item));
+    body.output("same", same);
+    let mut graph = Graph::builder("map");
+    let items = graph.input_value::<Vec<usize>>("items");
+    let all = graph.map("all", &body.build()?).each(item, items).collect(same);
+    graph.output("all", all);
+    let plan = runtime.block_on(Executor::builder().build()?.load(&graph.build()?))?;
+    let run = async move || plan.run(Request::new().value(items, (0..count).collect())).await;
+    Ok(Box::new(move || Ok(runtime.block_on(run()).map(drop)?)))
+}
+
+/// One request of each tenant, all at once.
+fn tenants<'a>(runtime: &'a Runtime, _: &Path, count: usize) -> anyhow::Result<Attempt<'a>> {
+    let mut graph = Graph::builder("tenants");
+    let done = graph.task("done", (), async |(), _| Ok(()));
+    graph.output("done", done);
+    let executor = Executor::builder().limits(fanin::Limits::new().running(8)).build()?;
+    let plan = runtime.block_on(executor.load(&graph.build()?))?;
+    let run = move |tenant: usize| plan.run(Request::new().tenant(tenant.to_string()));
+    let run_all = async move || futures::future::try_join_all((0..count).map(&run)).await;
+    Ok(Box::new(move || Ok(runtime.block_on(run_all()).map(drop)?)))
 }
 
 fn echo(runtime: &Runtime) -> anyhow::Result<Server> {
@@ -134,9 +170,8 @@ fn echo(runtime: &Runtime) -> anyhow::Result<Server> {
     Server::builder().model("echo", plan).build()
 }
 
-async fn post(server: &Server, body: Body) -> anyhow::Result<()> {
-    let request = axum::http::Request::post("/v2/models/echo/infer");
-    let response = server.router().oneshot(request.body(body)?).await?;
+async fn post(router: Router, path: &str, body: Bytes) -> anyhow::Result<()> {
+    let response = router.oneshot(axum::http::Request::post(path).body(Body::from(body))?).await?;
     ensure!(response.status().is_success(), "the status is {}", response.status());
     Ok(axum::body::to_bytes(response.into_body(), usize::MAX).await.map(drop)?)
 }
