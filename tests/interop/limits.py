@@ -41,7 +41,7 @@ def check(server: Served, path: str, body: bytes | dict, status: int, cause="") 
     assert answer[0] == status and cause in answer[1], (path, answer)
 
 
-def flood(server: Served, path: str, body: bytes | dict, clients: int) -> None:
+def flood(server: Served, path: str, body: bytes | dict, clients: int) -> set[int]:
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
 
     def status(_: int) -> int:
@@ -49,12 +49,13 @@ def flood(server: Served, path: str, body: bytes | dict, clients: int) -> None:
             return post(server, path, data)[0]
         except requests.ConnectionError:
             # A request that is refused while it arrives may lose its connection.
-            return 503
+            return 429
 
     with ThreadPoolExecutor(clients) as pool:
         statuses = set(pool.map(status, range(clients)))
-    assert statuses <= {200, 400, 413, 422, 503}, statuses
+    assert statuses <= {200, 400, 413, 422, 429}, statuses
     assert server.process.poll() is None, server.process.stderr.read()
+    return statuses
 
 
 def texts(stack: ExitStack, _: Path) -> None:
@@ -106,7 +107,7 @@ def images(stack: ExitStack, folder: Path) -> None:
     check(server, "/", largest, 200)
     check(server, "/", grey_png(10_001, 10_000), 422, "pixels")
     check(server, "/", grey_png(65_536, 1), 422, "65535")
-    flood(server, "/", largest, 16)
+    assert flood(server, "/", largest, 16) == {200}
 
 
 def generation(stack: ExitStack, _: Path) -> None:

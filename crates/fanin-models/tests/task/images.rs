@@ -120,3 +120,19 @@ async fn a_file_that_is_broken_or_too_large_is_refused_by_its_place() {
     let unknown = echo(json!({ "image_processor_type": "MobileViTImageProcessor" }), 3);
     assert_says(unknown.model().read().await, r#"how "MobileViTImageProcessor" prepares"#);
 }
+
+#[tokio::test(start_paused = true)]
+async fn large_images_wait_for_memory_that_others_have() {
+    let executor = fanin::Executor::builder().use_spawn_blocking(true).memory(12_000_000);
+    let executor = executor.device("cpu", fanin_onnx::Embedded::new().threads(1)).build().unwrap();
+    let repository = halves();
+    let classifier = ImageClassifier::load(&executor, repository.model()).await.unwrap();
+    // Each needs 7 MB.
+    let file = encoded(image::GrayImage::new(1000, 1000), ImageFormat::Png);
+
+    let others = executor.memory().reserve(8_000_000).await.unwrap();
+    let mut call = classifier.classify([file.clone(), file]).into_future();
+    assert!(tokio::time::timeout(std::time::Duration::from_secs(1), &mut call).await.is_err());
+    drop(others);
+    assert_eq!(call.await.unwrap().len(), 2);
+}

@@ -2,7 +2,6 @@
 
 use std::io::Cursor;
 
-use fanin::{MemoryBudget, MemoryReservation};
 use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, RgbImage};
 
@@ -11,18 +10,18 @@ use crate::task::invalid;
 /// JPEG's own limit. The tables for resizing grow with a side, and are not counted.
 const LONGEST_SIDE: u32 = u16::MAX as u32;
 
-/// With the memory that it holds of `budget`. Alpha is dropped, as transformers drops it.
-pub(super) fn decode(
-    file: &[u8],
-    max_pixels: u64,
-    budget: &MemoryBudget,
-) -> anyhow::Result<(RgbImage, MemoryReservation)> {
-    let unreadable =
-        |cause: ImageError| invalid(format!("it cannot be read as a JPEG or PNG image: {cause}"));
-    let mut decoder = ImageReader::new(Cursor::new(file))
-        .with_guessed_format()?
-        .into_decoder()
-        .map_err(unreadable)?;
+fn unreadable(cause: ImageError) -> fanin::Error {
+    invalid(format!("it cannot be read as a JPEG or PNG image: {cause}"))
+}
+
+fn decoder(file: &[u8]) -> anyhow::Result<impl ImageDecoder> {
+    let reader = ImageReader::new(Cursor::new(file)).with_guessed_format()?;
+    Ok(reader.into_decoder().map_err(unreadable)?)
+}
+
+/// Checks the limits, and returns how many bytes [`decode`] will need.
+pub(super) fn measure(file: &[u8], max_pixels: u64) -> anyhow::Result<u64> {
+    let decoder = decoder(file)?;
     let (width, height) = decoder.dimensions();
     let pixels = u64::from(width) * u64::from(height);
     if !(1..=max_pixels).contains(&pixels) {
@@ -39,14 +38,18 @@ pub(super) fn decode(
         Err(invalid("it cannot be read as a JPEG or PNG image: the file is truncated".into()))?;
     }
     // As decoded, as RGB, and once more when it is turned.
-    let memory =
-        budget.hold_buffer(decoder.total_bytes().saturating_add(pixels.saturating_mul(6)))?;
+    Ok(decoder.total_bytes().saturating_add(pixels.saturating_mul(6)))
+}
+
+/// Alpha is dropped, as transformers drops it.
+pub(super) fn decode(file: &[u8]) -> anyhow::Result<RgbImage> {
+    let mut decoder = decoder(file)?;
     // A viewer shows an image whose EXIF data is broken as it is stored.
     let orientation = decoder.orientation().unwrap_or(Orientation::NoTransforms);
     let mut image =
         DynamicImage::from(DynamicImage::from_decoder(decoder).map_err(unreadable)?.into_rgb8());
     image.apply_orientation(orientation);
-    Ok((image.into_rgb8(), memory))
+    Ok(image.into_rgb8())
 }
 
 /// The decoder would fill the rest of such an image with grey. A thumbnail has an end marker of its own, so the segments

@@ -34,11 +34,20 @@ impl ImageModel {
     ) -> fanin::Result<()> {
         let (mut body, this) = (Graph::builder("encode"), self.clone());
         let file = body.input("image", Spec::bytes().dim(1));
-        let pixels = body.blocking("prepare", file, move |file: Tensor, call| {
-            let (image, _memory) =
-                decode::decode(&file.as_slice::<Vec<u8>>()?[0], this.max_pixels, call.memory())?;
-            this.preparation.apply(&image)
+        let max_pixels = self.max_pixels;
+        let bytes = body.blocking("measure", file, move |file: Tensor, _| {
+            decode::measure(&file.as_slice::<Vec<u8>>()?[0], max_pixels)
         });
+        // Large images wait for each other's memory, in a task so that they keep no thread waiting.
+        let memory = body
+            .task("reserve", bytes, async |bytes, call| Ok(call.memory().reserve(bytes).await?));
+        let pixels = body.blocking(
+            "prepare",
+            (file, memory.shared()),
+            move |(file, _memory): (Tensor, _), _| {
+                this.preparation.apply(&decode::decode(&file.as_slice::<Vec<u8>>()?[0])?)
+            },
+        );
         let node = body.node("model", self.model.program()).on_any(devices.to_vec()).input(pixels);
         let logits =
             if self.takes_one_row { node } else { node.batch(Batching::new(BATCH)) }.output();
