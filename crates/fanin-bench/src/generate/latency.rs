@@ -47,9 +47,9 @@ pub fn long_contexts(
     let gap = |subject: &Subject, prompts: &[Vec<u32>]| {
         let streams =
             prompts.iter().map(|it| arrivals(subject, it.clone(), 24).try_collect::<Vec<_>>());
-        anyhow::Ok(median(
-            subject.runtime.block_on(try_join_all(streams))?.iter().flat_map(|it| gaps(it)),
-        ))
+        // A stream starts when it is made, which needs the runtime.
+        let times = subject.runtime.block_on(async { try_join_all(streams).await })?;
+        anyhow::Ok(median(times.iter().flat_map(|it| gaps(it))))
     };
     let mut contenders: Vec<(&str, Sampler<'_>)> = Vec::new();
     for subject in subjects {
