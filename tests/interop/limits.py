@@ -54,7 +54,7 @@ def flood(server: Served, path: str, body: bytes | dict, clients: int) -> set[in
     with ThreadPoolExecutor(clients) as pool:
         statuses = set(pool.map(status, range(clients)))
     assert statuses <= {200, 400, 413, 422, 429}, statuses
-    assert server.process.poll() is None, server.process.stderr.read()
+    assert requests.get(f"http://{server.http}/v2/health/live", timeout=60).ok
     return statuses
 
 

@@ -1,4 +1,4 @@
-//! Seeded traffic through everything at once. `cargo test` runs a short form; for the long one:
+//! Seeded traffic through everything at once. `cargo test --workspace` runs a short form; for the long one:
 //!
 //!     SOAK_RUNS=10000000 cargo test --release -p fanin-tests --test soak -- --nocapture
 //!

@@ -66,11 +66,11 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
 
-    /// The largest request [default: 256MiB, or a tenth of the memory if that is less].
+    /// The largest request [default: 256MiB, or a tenth of the process's memory if that is less, but at least 16MiB].
     #[arg(long, value_name = "SIZE")]
     max_message_bytes: Option<ByteSize>,
 
-    /// The most that unanswered requests and unread answers may hold together [default: 1GiB, or a tenth of the memory if that is less].
+    /// The most that unanswered requests and unread answers may hold together [default: 1GiB, or a tenth of the process's memory if that is less, but at least 16MiB].
     #[arg(long, value_name = "SIZE")]
     max_buffered_bytes: Option<ByteSize>,
 

@@ -131,7 +131,7 @@ impl Error {
         matches!(self.kind(), Unavailable | AttemptTimedOut | DeviceLost | Overloaded)
     }
 
-    /// The HTTP status that a service should answer with, as fanin's own server does.
+    /// The HTTP status that a service should answer with, as fanin's Open Inference Protocol server does.
     ///
     /// | Status | Kinds |
     /// |---|---|
