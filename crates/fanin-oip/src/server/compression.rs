@@ -27,7 +27,7 @@ impl Encoding {
         let unknown =
             || Refusal::unsupported("a request may be compressed only with gzip or deflate");
         header
-            .filter(|it| *it != "identity")
+            .filter(|it| !it.as_bytes().eq_ignore_ascii_case(b"identity"))
             .map(|it| Self::named(it).ok_or_else(unknown))
             .transpose()
     }
@@ -91,4 +91,12 @@ impl Encoding {
         })
         .await
     }
+}
+
+#[test]
+fn the_name_of_an_encoding_may_be_in_any_case() {
+    let of = |name| Encoding::of(Some(&HeaderValue::from_static(name)));
+    assert!(matches!(of("Identity"), Ok(None)));
+    assert!(matches!(of("GZIP"), Ok(Some(Encoding::Gzip))));
+    assert!(of("br").is_err());
 }
