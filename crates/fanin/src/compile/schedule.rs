@@ -28,6 +28,8 @@ pub(crate) struct Schedule {
     pub(crate) roots: Vec<NodeId>,
     /// The needed nodes that take their calls in order.
     pub(crate) in_order: Vec<NodeId>,
+    /// The source nodes that every run must read at its start, which therefore keep their queues in step.
+    pub(crate) in_step: Vec<NodeId>,
     pub(crate) steps: Vec<Step>,
     /// The needed races in order, each with its number of branches.
     pub(crate) races: Vec<(NodeId, usize)>,
@@ -154,6 +156,7 @@ impl Schedule {
             in_order: (0..steps.len())
                 .filter(|&node| steps[node].needed && graph.node(node).program.is_in_order())
                 .collect(),
+            in_step: Vec::new(),
             steps,
             route_starts,
             routes: edges.into_iter().map(|(_, route)| route).collect(),
@@ -163,6 +166,9 @@ impl Schedule {
         if !schedule.races.is_empty() {
             schedule.find_races(wiring);
         }
+        let is_in_step =
+            |&node: &NodeId| graph.node(node).is_plain_source() && schedule.is_sure_to_run(node);
+        schedule.in_step = schedule.roots.iter().copied().filter(is_in_step).collect();
         schedule
     }
 

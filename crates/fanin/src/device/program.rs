@@ -13,6 +13,7 @@ pub struct Program {
     signature: Option<Arc<Signature>>,
     default_device: Option<&'static str>,
     is_in_order: bool,
+    reads_queue: bool,
     inline_below: usize,
     has_one_emitter: bool,
     /// The graph that it is, for outlines. This module cannot name its type.
@@ -28,6 +29,7 @@ impl Program {
             signature: None,
             default_device: None,
             is_in_order: false,
+            reads_queue: false,
             inline_below: 0,
             has_one_emitter: false,
             graph: None,
@@ -111,6 +113,11 @@ impl Program {
         Self { has_one_emitter: true, ..self }
     }
 
+    /// Says that it is a source node, which also goes in order.
+    pub(crate) fn reading_queue(self) -> Self {
+        Self { reads_queue: true, ..self.in_order() }
+    }
+
     pub(crate) fn with_default_device(mut self, device: &'static str) -> Self {
         self.default_device = Some(device);
         self
@@ -122,6 +129,10 @@ impl Program {
 
     pub(crate) fn is_in_order(&self) -> bool {
         self.is_in_order
+    }
+
+    pub(crate) fn reads_queue(&self) -> bool {
+        self.reads_queue
     }
 
     pub(crate) fn inline_limit(&self) -> usize {

@@ -90,6 +90,14 @@ impl Node {
         self.program.payload::<Merge>().is_some()
     }
 
+    pub(crate) fn is_plain_source(&self) -> bool {
+        // Others could wait for ever for a node that a slot or a layer holds back, or that may fail alone.
+        self.program.reads_queue()
+            && self.devices.is_empty()
+            && self.layers.is_none()
+            && !self.is_optional
+    }
+
     pub(crate) fn is_race(&self) -> bool {
         self.program.payload() == Some(&Merge::FirstOk)
     }

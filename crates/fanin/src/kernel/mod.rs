@@ -1,6 +1,7 @@
 //! A kernel, its call, and the run as a kernel sees it.
 
 mod activity;
+mod barrier;
 mod call;
 mod derive;
 mod emit;
@@ -13,6 +14,7 @@ mod run;
 mod shared_work;
 
 pub(crate) use activity::{Activity, NodeActivity};
+pub(crate) use barrier::Barrier;
 pub use call::Call;
 pub(crate) use call::{SharedSlot, SlotShare};
 pub(crate) use derive::CallToken;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 use tokio::time::Instant;
 
-use super::{EmitGate, NodeActivity, Resources, SharedWork, UsedVersion};
+use super::{Barrier, EmitGate, NodeActivity, Resources, SharedWork, UsedVersion};
 use crate::base::NodeId;
 use crate::limit::{Share, Tenant};
 use crate::observe::Probe;
@@ -132,6 +132,9 @@ pub(crate) trait RunHandle: Any + Send + Sync {
 
     /// The turn that it has at `node`, if that goes in order.
     fn turn(&self, node: NodeId) -> Option<TurnGuard>;
+
+    /// Where the source node `node` waits for the run's others, if it reads in step with any.
+    fn source_barrier(&self, node: NodeId) -> Option<&Barrier>;
 
     /// Which replica of each node it keeps to, under static assignment.
     fn replica_set(&self) -> Option<usize>;

@@ -1,7 +1,6 @@
 use std::fmt;
 use std::ops::Deref;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -12,15 +11,14 @@ use super::Batch;
 use super::channel::{Channel, Link};
 use super::state::{Serial, State, Want};
 use super::waiters::Ticket;
-use crate::base::error;
-use crate::{Call, Error, ErrorKind, Program, Reply, Request, Result, Signature, Spec};
+use crate::{Error, ErrorKind, Request, Result, Spec};
 
 /// Empties a queue, from [`Queue::consumer`](super::Queue::consumer). Each batch goes to one
 /// consumer, and receives are served in order of arrival.
 ///
 /// If it is dropped by a panic, it [fails](Consumer::fail).
 pub struct Consumer {
-    channel: Link,
+    pub(super) channel: Link,
     stream_ticket: Option<Ticket>,
     is_terminated: bool,
 }
@@ -128,32 +126,6 @@ impl Consumer {
             inputs
                 .fold(Request::new(), |all, (port, tensor)| all.input(port.name(), tensor.clone()))
         })
-    }
-
-    /// A node without inputs that takes one batch for each run, and has its tensors as outputs.
-    ///
-    /// A run that ends while the node waits takes nothing. Once taken, a batch belongs to its run: if
-    /// that fails or is cancelled, the batch is released and never delivered again. At the end of the
-    /// data, runs fail with [`EndOfData`](ErrorKind::EndOfData). Runs take batches in the order in
-    /// which they started.
-    pub fn into_source(self) -> Program {
-        let ports = self.channel.options.tensors.iter();
-        let signature = ports
-            .fold(Signature::new(), |all, port| all.output(port.name.clone(), port.ty.clone()));
-        let consumer = Arc::new(self);
-        Program::task(async move |call| Ok(consumer.next_for(&call).await?))
-            .with_signature(signature)
-            .in_order()
-    }
-
-    async fn next_for(&self, call: &Call) -> Result<Reply> {
-        let ended = || error!(EndOfData, "the data of queue {:?} has ended", self.channel.name);
-        let front = self.front().await?.ok_or_else(ended)?;
-        // A batch that arrives just as the run ends is left for the next.
-        if call.is_cancelled() {
-            return Err(Error::cancelled());
-        }
-        Ok(front.pop().into_iter().collect())
     }
 
     fn report(&self, cause: anyhow::Error) {

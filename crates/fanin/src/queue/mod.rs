@@ -36,6 +36,7 @@ mod handle;
 mod manager;
 mod options;
 mod producer;
+mod source;
 mod state;
 mod unanswered;
 mod waiters;

@@ -23,8 +23,8 @@ use super::turn::RunTurns;
 use crate::base::{NodeId, catch_panic, drop_and_log_panic, now_on};
 use crate::compile::Schedule;
 use crate::kernel::{
-    Activity, Allocation, NodeActivity, NodeInfo, Resources, RunHandle, RunParams, SharedWork,
-    TurnGuard, UsedVersion,
+    Activity, Allocation, Barrier, NodeActivity, NodeInfo, Resources, RunHandle, RunParams,
+    SharedWork, TurnGuard, UsedVersion,
 };
 use crate::limit::Permit;
 use crate::{DType, Error, ErrorKind, Outputs, Result, TensorMut};
@@ -245,6 +245,11 @@ impl RunHandle for RunState {
 
     fn turn(&self, node: NodeId) -> Option<TurnGuard> {
         self.turns.as_ref()?.taken(node)
+    }
+
+    fn source_barrier(&self, node: NodeId) -> Option<&Barrier> {
+        let barrier = self.turns.as_ref()?.source_barrier.as_ref()?;
+        self.schedule().in_step.contains(&node).then_some(barrier)
     }
 
     fn replica_set(&self) -> Option<usize> {

@@ -10,7 +10,7 @@ use tokio::sync::OwnedMutexGuard;
 
 use crate::base::NodeId;
 use crate::compile::{CompiledPlan, Schedule};
-use crate::kernel::TurnGuard;
+use crate::kernel::{Barrier, TurnGuard};
 use crate::limit::Resource;
 
 /// A queue for each node that goes in order, by its name, so that it holds across a plan's versions.
@@ -28,6 +28,8 @@ struct TurnQueue {
 pub(super) struct RunTurns {
     queues: TurnQueues,
     turns: Vec<(NodeId, TurnQueue, Mutex<Turn>)>,
+    /// `None` unless several source nodes read in step.
+    pub(super) source_barrier: Option<Barrier>,
 }
 
 enum Turn {
@@ -55,6 +57,8 @@ impl RunTurns {
         Arc::new(Self {
             turns: schedule.in_order.iter().map(turn).collect(),
             queues: queues.clone(),
+            source_barrier: (schedule.in_step.len() > 1)
+                .then(|| Barrier::new(schedule.in_step.len())),
         })
     }
 
