@@ -11,12 +11,14 @@ use futures::stream::FusedStream;
 use futures::{FutureExt, Stream, StreamExt};
 use tokio::sync::mpsc;
 
-use crate::base::Sink;
+use crate::base::{Sink, error};
 use crate::graph::{Channel, Key};
 use crate::{Call, Data, Outputs, Plan, Request, Result, Run, RunId, Sequence};
 
 /// How many items may wait for the caller before their node does.
 const UNREAD: usize = 32;
+/// How many items are kept for a caller who waits for an output.
+const MOST_KEPT: usize = 1 << 16;
 
 impl Plan {
     /// As [`Plan::run`], and yields the items that the run's nodes emit to `channel`.
@@ -123,11 +125,12 @@ impl<T> RunStream<T> {
         self.run.id()
     }
 
-    /// As [`Run::output`]. Items that are emitted meanwhile are kept for the stream, however many they are, since the
-    /// output may come only after them.
+    /// As [`Run::output`]. Items that are emitted meanwhile are kept for the stream, since the output may come only
+    /// after them.
     ///
     /// # Errors
-    /// As [`Run::output`].
+    /// As [`Run::output`], or [`QueueFull`](crate::ErrorKind::QueueFull) once 65,536 items are kept. The run then goes
+    /// on and no item is lost, so read some and ask again.
     ///
     /// # Cancel safety
     /// Dropping the future loses nothing.
@@ -137,9 +140,14 @@ impl<T> RunStream<T> {
                 return Poll::Ready(result.as_ref().map_err(Clone::clone)?.read(&key).cloned());
             }
             let output = self.run.poll_output(&key, cx);
-            while output.is_pending()
-                && let Poll::Ready(Some(item)) = self.receiver.poll_recv(cx)
-            {
+            while output.is_pending() {
+                if self.received.len() == MOST_KEPT {
+                    return Poll::Ready(Err(error!(
+                        QueueFull,
+                        "the run has emitted {MOST_KEPT} items before this output: read them first"
+                    )));
+                }
+                let Poll::Ready(Some(item)) = self.receiver.poll_recv(cx) else { break };
                 self.received.push_back(item);
             }
             output

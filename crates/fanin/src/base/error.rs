@@ -60,7 +60,7 @@ pub enum ErrorKind {
     TransferFailed,
     /// The manager has no queue of that name.
     UnknownQueue,
-    /// The queue has no room, and the caller would not wait.
+    /// A queue has no room, and the caller would not or could not wait.
     QueueFull,
     /// The queue has been closed or removed.
     QueueClosed,

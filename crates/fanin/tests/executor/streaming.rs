@@ -333,3 +333,34 @@ async fn an_output_can_be_taken_as_soon_as_it_is_ready() {
     assert_eq!(items.output::<u32>("total").await.unwrap(), 100);
     assert_eq!(all(&mut items).await, (0..100).map(Ok).collect::<Vec<_>>());
 }
+
+#[tokio::test(start_paused = true)]
+async fn waiting_for_an_output_keeps_a_bounded_number_of_items_and_loses_none() {
+    let sent = Arc::default();
+    let mut items = stream(&load(counter(&sent, |node| node)).await, n(70_000));
+    let message = "the run has emitted 65536 items before this output: read them first";
+    assert_error(items.output::<u32>("total").await, ErrorKind::QueueFull, message);
+    settle().await;
+    assert_eq!(sent.load(SeqCst), 65_536 + 32);
+
+    let first: Vec<_> = items.by_ref().take(10_000).try_collect().await.unwrap();
+    assert_eq!(items.output::<u32>("total").await.unwrap(), 70_000);
+    let rest: Vec<_> = items.try_collect().await.unwrap();
+    assert!(first.into_iter().chain(rest).eq(0..70_000));
+}
+
+#[tokio::test]
+async fn a_channel_can_be_wired_by_name() {
+    let mut graph = Graph::builder("named");
+    let (rows, items) = (graph.input("x", Spec::f32().dim("n")), graph.channel::<u32>("items"));
+    let ports =
+        Signature::new().input("x", Spec::f32()).optional_input("out", Type::channel::<u32>());
+    let program = Program::task(async |call: Call| {
+        call.emitter(1)?.emit(7_u32).await?;
+        Ok(call.input(0)?.clone())
+    });
+    let node = graph.node("a", program.with_signature(ports.output("y", Spec::f32())));
+    let same = node.named_emits("out", items).named_input("x", rows).output();
+    graph.output("y", same);
+    assert_eq!(all(&mut stream(&load(graph).await, x(1.0))).await, [Ok(7)]);
+}
