@@ -6,14 +6,16 @@ Usage: limits.py PATH_TO_FANIN, which should be a release build
 import json
 import resource
 import struct
+import subprocess
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import numpy as np
 import requests
 from onnx import TensorProto, helper, save
-from served import Served, run_checks
+from served import ECHO, FANIN, Served, run_checks
 
 CAP = 1536 << 20
 EMBEDDER = "hf:sentence-transformers/all-MiniLM-L6-v2"
@@ -127,4 +129,16 @@ def generation(stack: ExitStack, _: Path) -> None:
     check(server, path, short, 200)
 
 
-run_checks(texts, entities, images, generation)
+def archives(_: ExitStack, folder: Path) -> None:
+    def run(rows: int) -> subprocess.CompletedProcess:
+        np.savez_compressed(folder / "in.npz", x=np.zeros((rows, 4), np.float32))
+        command = ["prlimit", f"--data={CAP}", FANIN, "run", folder / "echo.toml"]
+        command += ["--inputs", folder / "in.npz"]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    (folder / "echo.toml").write_text(ECHO)
+    assert run(32 << 20).returncode == 0
+    assert "takes 2.0 GiB of memory" in run(64 << 20).stderr
+
+
+run_checks(texts, entities, images, generation, archives)

@@ -6,13 +6,17 @@ use fanin::{Tensor, bf16, f16};
 use fanin_pipeline::npy;
 use tempfile::TempDir;
 
-/// Reads a version 1 file made of these header fields and `data`.
-fn read_raw(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> anyhow::Result<Tensor> {
+/// A version 1 file made of these header fields and `data`.
+fn raw(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> Vec<u8> {
     let header = format!("{{'descr': {descr}, 'fortran_order': {fortran}, 'shape': {shape}, }}\n");
-    let length = u16::try_from(header.len())?.to_le_bytes();
+    let length = u16::try_from(header.len()).unwrap().to_le_bytes();
+    [b"\x93NUMPY\x01\x00", &length[..], header.as_bytes(), data].concat()
+}
+
+fn read_raw(descr: &str, fortran: &str, shape: &str, data: &[u8]) -> anyhow::Result<Tensor> {
     let folder = TempDir::new()?;
     let path = folder.path().join("raw.npy");
-    fs::write(&path, [b"\x93NUMPY\x01\x00", &length[..], header.as_bytes(), data].concat())?;
+    fs::write(&path, raw(descr, fortran, shape, data))?;
     npy::read(path)
 }
 
@@ -82,6 +86,18 @@ fn bad_files_name_the_file_and_the_cause() {
         let error = format!("{:#}", read_raw(descr, "False", shape, &[0; 8]).unwrap_err());
         assert!(error.contains("raw.npy") && error.contains(cause), "{error}");
     }
+}
+
+/// The file is sparse, so it takes no room on the disk.
+#[cfg(unix)]
+#[test]
+fn an_array_that_does_not_fit_in_memory_is_refused_unread() {
+    let folder = TempDir::new().unwrap();
+    let path = folder.path().join("huge.npy");
+    fs::write(&path, raw("'|u1'", "False", "(4398046511104,)", &[])).unwrap();
+    fs::File::options().write(true).open(&path).unwrap().set_len(5 << 40).unwrap();
+    let error = format!("{:#}", npy::read(&path).unwrap_err());
+    assert!(error.contains("huge.npy") && error.contains("takes 8.0 TiB of memory"), "{error}");
 }
 
 #[test]

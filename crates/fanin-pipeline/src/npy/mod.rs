@@ -14,7 +14,7 @@ use std::io::{self, BufReader, Seek};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use fanin::Tensor;
+use fanin::{MemoryBudget, Tensor};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -25,13 +25,13 @@ use crate::Draft;
 /// Reads a `.npy` file.
 ///
 /// # Errors
-/// If it cannot be read or holds no array that a tensor can be. The error names the file.
+/// If it cannot be read, holds no array that a tensor can be, or does not fit in memory. The error names the file.
 pub fn read(path: impl AsRef<Path>) -> anyhow::Result<Tensor> {
     let path = path.as_ref();
     let read = || {
         let file = File::open(path)?;
         let size = Some(file.metadata()?).filter(|it| it.is_file()).map_or(u64::MAX, |it| it.len());
-        decode::array(BufReader::new(file), size)
+        decode::array(BufReader::new(file), size, &mut MemoryBudget::default_limit())
     };
     read().with_context(|| format!("cannot read {} as a .npy file", path.display()))
 }
@@ -45,12 +45,12 @@ pub fn read_archive(path: impl AsRef<Path>) -> anyhow::Result<Vec<(String, Tenso
     let read = || {
         let mut archive = ZipArchive::new(BufReader::new(File::open(path)?))
             .context("it is no zip archive, or is cut short")?;
-        let mut arrays = Vec::new();
+        let (mut arrays, mut free) = (Vec::new(), MemoryBudget::default_limit());
         for index in 0..archive.len() {
             let entry = archive.by_index(index)?;
             let name = entry.name()?;
             let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
-            let array = checked_array(entry.size(), BufReader::new(entry))
+            let array = checked_array(entry.size(), BufReader::new(entry), &mut free)
                 .with_context(|| format!("array {name:?}"))?;
             arrays.push((name, array));
         }
@@ -60,8 +60,8 @@ pub fn read_archive(path: impl AsRef<Path>) -> anyhow::Result<Vec<(String, Tenso
 }
 
 /// An entry's checksum is compared only when it is read to its end.
-fn checked_array(size: u64, mut entry: impl io::Read) -> anyhow::Result<Tensor> {
-    let array = decode::array(&mut entry, size)?;
+fn checked_array(size: u64, mut entry: impl io::Read, free: &mut u64) -> anyhow::Result<Tensor> {
+    let array = decode::array(&mut entry, size, free)?;
     io::copy(&mut entry, &mut io::sink())?;
     Ok(array)
 }
