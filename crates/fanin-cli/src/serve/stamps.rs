@@ -44,9 +44,10 @@ impl Stamps {
 
     /// Whether a file that both have differs.
     pub fn contradicts(&self, other: &Self) -> bool {
-        let differs =
-            |(path, ours): (_, &Option<_>)| Some(ours.as_ref()? != other.0.get(path)?.as_ref()?);
-        self.0.iter().filter_map(differs).any(|differs| differs)
+        self.0.iter().any(|(path, ours)| match (ours, other.0.get(path)) {
+            (Some(ours), Some(Some(theirs))) => ours != theirs,
+            _ => false,
+        })
     }
 }
 

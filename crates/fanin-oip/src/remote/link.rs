@@ -1,7 +1,6 @@
 //! The connection to one server.
 
 use std::error::Error as _;
-use std::future::poll_fn;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -14,7 +13,6 @@ use tonic::client::Grpc;
 use tonic::metadata::MetadataMap;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Status};
-use tower_service::Service;
 
 use super::Model;
 use super::probe::Prober;
@@ -89,14 +87,13 @@ impl Link {
         timeout: Option<Duration>,
         mut headers: HeaderMap,
     ) -> Result<Bytes, Status> {
-        let mut channel = self.channel(method);
+        let mut client = self.client(method);
         // A channel ends with its runtime.
-        if poll_fn(|cx| channel.poll_ready(cx)).await.is_err() {
+        if client.ready().await.is_err() {
             self.hang_up();
-            channel = self.channel(method);
+            client = self.client(method);
+            client.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
         }
-        let mut client =
-            Grpc::new(channel).max_decoding_message_size(self.options.max_message_bytes);
         headers.extend(self.headers.clone());
         let mut request = tonic::Request::from_parts(
             MetadataMap::from_headers(headers),
@@ -107,7 +104,6 @@ impl Link {
         timeout
             .into_iter()
             .for_each(|timeout| request.set_timeout(timeout.min(Duration::from_secs(1 << 30))));
-        client.ready().await.map_err(|cause| Status::from_error(cause.into()))?;
         match client.unary(request, PathAndQuery::from_static(method), Codec::new()).await {
             Ok(response) => Ok(response.into_inner()),
             Err(status)
@@ -120,9 +116,11 @@ impl Link {
         }
     }
 
-    fn channel(&self, method: &str) -> Channel {
+    fn client(&self, method: &str) -> Grpc<Channel> {
         let connect = || [(); 2].map(|()| self.endpoint.connect_lazy());
-        self.channels.lock().get_or_insert_with(connect)[usize::from(method != INFER)].clone()
+        let channel =
+            self.channels.lock().get_or_insert_with(connect)[usize::from(method != INFER)].clone();
+        Grpc::new(channel).max_decoding_message_size(self.options.max_message_bytes)
     }
 
     /// Makes the next call connect anew, as after a connection that has gone silent.
