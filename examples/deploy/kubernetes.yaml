@@ -21,7 +21,7 @@ spec:
       terminationGracePeriodSeconds: 40
       containers:
         - name: fanin
-          image: fanin:0.1.0
+          image: fanin:0.2.0
           args: ["hf:sentence-transformers/all-MiniLM-L6-v2", "--drain-timeout=25s"]
           env:
             - name: FANIN_TOKEN
