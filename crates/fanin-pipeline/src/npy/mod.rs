@@ -6,6 +6,7 @@
 mod decode;
 mod encode;
 mod header;
+mod memory;
 mod rows;
 
 use std::collections::HashSet;
@@ -14,12 +15,13 @@ use std::io::{self, BufReader, Seek};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use fanin::{MemoryBudget, Tensor};
+use fanin::Tensor;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 pub use rows::RowWriter;
 
+use self::memory::Memory;
 use crate::Draft;
 
 /// Reads a `.npy` file.
@@ -31,7 +33,7 @@ pub fn read(path: impl AsRef<Path>) -> anyhow::Result<Tensor> {
     let read = || {
         let file = File::open(path)?;
         let size = Some(file.metadata()?).filter(|it| it.is_file()).map_or(u64::MAX, |it| it.len());
-        decode::array(BufReader::new(file), size, &mut MemoryBudget::default_limit())
+        decode::array(BufReader::new(file), size, &mut Memory::new())
     };
     read().with_context(|| format!("cannot read {} as a .npy file", path.display()))
 }
@@ -45,12 +47,12 @@ pub fn read_archive(path: impl AsRef<Path>) -> anyhow::Result<Vec<(String, Tenso
     let read = || {
         let mut archive = ZipArchive::new(BufReader::new(File::open(path)?))
             .context("it is no zip archive, or is cut short")?;
-        let (mut arrays, mut free) = (Vec::new(), MemoryBudget::default_limit());
+        let (mut arrays, mut memory) = (Vec::new(), Memory::new());
         for index in 0..archive.len() {
             let entry = archive.by_index(index)?;
             let name = entry.name()?;
             let name = name.strip_suffix(".npy").unwrap_or(&name).to_owned();
-            let array = checked_array(entry.size(), BufReader::new(entry), &mut free)
+            let array = checked_array(entry.size(), BufReader::new(entry), &mut memory)
                 .with_context(|| format!("array {name:?}"))?;
             arrays.push((name, array));
         }
@@ -60,8 +62,12 @@ pub fn read_archive(path: impl AsRef<Path>) -> anyhow::Result<Vec<(String, Tenso
 }
 
 /// An entry's checksum is compared only when it is read to its end.
-fn checked_array(size: u64, mut entry: impl io::Read, free: &mut u64) -> anyhow::Result<Tensor> {
-    let array = decode::array(&mut entry, size, free)?;
+fn checked_array(
+    size: u64,
+    mut entry: impl io::Read,
+    memory: &mut Memory,
+) -> anyhow::Result<Tensor> {
+    let array = decode::array(&mut entry, size, memory)?;
     io::copy(&mut entry, &mut io::sink())?;
     Ok(array)
 }
