@@ -76,7 +76,7 @@ fn is_float(dtype: DType) -> bool {
 fn numbers(tensor: &Tensor) -> Option<Vec<f64>> {
     match tensor.dtype() {
         DType::Bool | DType::Bytes => None,
-        _ => tensor.cast(DType::F64).ok()?.to_f64s(),
+        _ => tensor.cast(DType::F64).ok()?.into_vec().ok(),
     }
 }
 

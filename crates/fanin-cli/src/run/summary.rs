@@ -1,6 +1,6 @@
 //! One line that says what a tensor holds.
 
-use fanin::{Element, Tensor, f16};
+use fanin::{Element, Tensor, bf16, f16};
 
 const SHOWN: usize = 6;
 
@@ -20,7 +20,13 @@ pub fn summarize(tensor: &Tensor) -> String {
 }
 
 pub fn nan_count(tensor: &Tensor) -> usize {
-    tensor.to_f64s().iter().flatten().filter(|x| x.is_nan()).count()
+    fn count<T: Element + Copy>(tensor: &Tensor, is_nan: fn(T) -> bool) -> usize {
+        tensor.as_slice::<T>().map_or(0, |all| all.iter().filter(|&&x| is_nan(x)).count())
+    }
+    count(tensor, f32::is_nan)
+        + count(tensor, f64::is_nan)
+        + count(tensor, f16::is_nan)
+        + count(tensor, bf16::is_nan)
 }
 
 fn numbers<T: Element + Copy + PartialOrd>(
